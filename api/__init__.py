@@ -1,0 +1,1 @@
+"""What people touch: REST routes and the command line."""

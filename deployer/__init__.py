@@ -1,0 +1,1 @@
+"""What runs: engine installs, model files, processes, the supervisor and the gateway."""

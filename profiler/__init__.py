@@ -1,0 +1,1 @@
+"""What traffic and engines do: traces, replay, metrics and diagnosis."""

@@ -1,0 +1,1 @@
+"""Recorded requests: reading, profiling and grouping them into sessions."""

@@ -1,0 +1,1 @@
+"""What can be tried: knobs, engines, and facts of models and hardware."""

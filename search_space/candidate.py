@@ -1,0 +1,17 @@
+"""One way to serve a model."""
+
+from pydantic import BaseModel, ConfigDict
+
+KnobValue = bool | int | float | str
+Knobs = dict[str, KnobValue]
+
+
+class Candidate(BaseModel):
+    """A knob that `knobs` leaves out is at the engine's default, so stock has none."""
+
+    model_config = ConfigDict(frozen=True)
+
+    engine: str
+    knobs: Knobs = {}
+    fixed_flags: tuple[str, ...] = ()
+    """The user's flags that are no knob. They are passed as they are."""

@@ -1,0 +1,1 @@
+"""Settings, tables, leases and blobs."""

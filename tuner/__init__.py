@@ -1,0 +1,1 @@
+"""What is decided: search, trials, gates and confirmation."""

@@ -1,0 +1,118 @@
+"""A run as users see it, while it goes on and when it has ended."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from search_space.candidate import Knobs, KnobValue
+from tuner.spec import Objective
+
+Phase = Literal["prepare", "baseline", "search", "confirm", "deploy", "finished", "failed", "cancelled"]
+ENDED: tuple[Phase, ...] = ("finished", "failed", "cancelled")
+Outcome = Literal["promoted", "recommended", "kept", "inconclusive", "slo_unmet"]
+GateVerdict = Literal["passed", "failed", "inconclusive", "not_applicable"]
+TrialStatus = Literal["running", "passed", "stopped_early", "slo_unmet", "gate_failed", "crashed", "unfit"]
+
+
+class View(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class Gain(View):
+    """A ratio: 1.3 is 30% better. `low` and `high` are each a one-sided 99% bound."""
+
+    estimate: float
+    low: float
+    high: float
+    pairs: int
+
+
+class GateResult(View):
+    gate: str
+    verdict: GateVerdict
+    summary: str
+    evidence: dict[str, float | int | None] = {}
+
+
+class Configuration(View):
+    engine: str
+    knobs: Knobs
+    command: str
+    """Quoted for a shell, ready to paste."""
+
+
+class Change(View):
+    knob: str
+    before: KnobValue | None
+    """None is the engine's default."""
+    after: KnobValue | None
+
+
+class Figure(View):
+    """One row of the table of before and after."""
+
+    name: str
+    unit: str
+    before: float | None
+    after: float | None
+    note: str = ""
+    """Why a value is missing or how it was taken, such as `unresolved: 14 requests`."""
+
+
+class TrialView(View):
+    number: int
+    engine: str
+    knobs: Knobs
+    status: TrialStatus
+    value: float | None = None
+    """In the run's `unit`, from one short launch; None if the trial ended before that was known."""
+    reason: str = ""
+    gates: list[GateResult] = []
+    noisy: bool = False
+    duration_s: float | None = None
+
+
+class Failure(View):
+    message: str
+    bad_input: bool = False
+    """The cause lies in what the user gave; the command line exits 2."""
+
+
+class Progress(View):
+    id: str
+    endpoint: str
+    phase: Phase
+    activity: str
+    """What it does or waits for now."""
+    objective: Objective
+    unit: str
+    budget_s: float
+    spent_s: float
+    trials_finished: int
+    incumbent_value: float | None
+    best: TrialView | None
+    """The search's leader. Its value is biased upward and is no result."""
+    outcome: Outcome | None
+    failure: Failure | None
+
+
+class Report(Progress):
+    model: str
+    slo: list[str]
+    reason: str | None
+    """Why the run ended with this outcome."""
+    gain: Gain | None
+    gain_over_stock: Gain | None
+    winner: Configuration | None
+    """What serves after the run: the finalist if it was promoted, else the incumbent."""
+    incumbent: Configuration | None
+    finalist: Configuration | None
+    changes: list[Change]
+    """From the incumbent to the finalist."""
+    figures: list[Figure]
+    """The incumbent and the finalist in the confirmation, or the incumbent alone if there was none."""
+    gates: list[GateResult]
+    diagnosis: str | None
+    trials: list[TrialView]
+    notes: list[str]
+    """Every change made to the traffic, every knob left alone and why, and every notice."""

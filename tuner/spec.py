@@ -1,0 +1,66 @@
+"""What a user asks for."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from profiler.slo import Slo, parse_seconds
+
+Objective = Literal["throughput", "latency", "cost"]
+Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(allow_inf_nan=False)]
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
+
+
+class TuneSpec(BaseModel):
+    """Durations are seconds, or text such as `30m`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    name: str = Field(pattern=NAME_PATTERN)
+    """The endpoint's name, which clients send as `model`."""
+    model: str = Field(min_length=1, max_length=4096)
+    """A Hugging Face name (`repo:Q8_0` picks a GGUF), a folder or a GGUF file."""
+    traffic: str | None = None
+    """The id of uploaded traffic. Without it, one person chatting is assumed."""
+    slo: dict[str, str | float] = {}
+    """Terms such as `{"ttft_p95": "2s"}`. A limit of `8x` is eight times stock's unloaded latency."""
+    objective: Objective | None = None
+    """`throughput` by default; `latency` when there is neither traffic nor an SLO."""
+    engine: str | None = None
+    budget: Seconds = Field(default=1800.0, ge=10, le=7 * 86400)
+    """Time for measuring. Installs and model downloads are not counted."""
+    baseline: str | None = Field(default=None, max_length=4096)
+    """The engine flags that you run today."""
+    draft_model: str | None = Field(default=None, max_length=4096)
+    """A small model with the same tokenizer, to try for speculation."""
+    context: int | None = Field(default=None, ge=64)
+    """The context length that a request must be able to use. The model's own by default."""
+    shrink: int = Field(default=1, ge=1, le=4096)
+    """Divide the lengths of traffic without text by this."""
+    text: str | None = None
+    """The id of uploaded real text, to fill the prompts of traffic that has none."""
+    prefix_hit_ratio: float | None = Field(default=None, ge=0, lt=1)
+    """The share of prompt tokens that repeat an earlier prefix, for traffic that does not show it."""
+    max_wait: Seconds = Field(default=10.0, ge=0)
+    """Waits between turns are capped at this."""
+    window: Seconds | None = Field(default=None, ge=0.2)
+    """The timed length of one replay. By default it follows from the budget."""
+    max_trials: int | None = Field(default=None, ge=0)
+    pairs: int | None = Field(default=None, ge=3, le=50)
+    """Pairs of launches in the confirmation: five by default, fewer if the budget cannot hold five."""
+    min_gain: float = Field(default=0.03, ge=0, le=10)
+    max_tail_growth: float = Field(default=0.25, ge=0, le=100)
+    """How much worse a latency tail outside the SLO's terms may get."""
+    max_kl: float = Field(default=0.01, gt=0, le=100)
+    min_agreement: float = Field(default=0.95, ge=0, le=1)
+    seed: int = Field(default=0, ge=0, lt=2**31)
+
+    @field_validator("slo")
+    @classmethod
+    def _known_terms(cls, terms: dict[str, Any]) -> dict[str, Any]:
+        Slo.parse(terms)
+        return terms
+
+    @property
+    def goal(self) -> Objective:
+        return self.objective or ("throughput" if self.traffic or self.slo else "latency")
