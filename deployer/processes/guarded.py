@@ -1,0 +1,116 @@
+"""The owner's side of the guard process."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+GUARD = Path(__file__).with_name("guard.py")
+TAIL_BYTES = 256 * 1024
+
+
+class GuardedProcess:
+    """A command whose whole tree dies with this process, however this process ends.
+
+    `log` is written afresh and gets both output streams. `env` is added to this process's own.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        *,
+        log: Path,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+    ) -> None:
+        if not command:
+            raise ValueError("the command is empty")
+        self.log = log
+        self._status: int | None = None
+        self._pipes = threading.Lock()
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("wb") as output:
+            self._guard = subprocess.Popen(
+                # -E and -S: PYTHON* variables in `env` are meant for the command, not for the guard.
+                [sys.executable, "-P", "-E", "-S", str(GUARD), str(os.getpid()), *command],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                bufsize=0,
+                env={**os.environ, **(env or {})},
+                cwd=cwd,
+                start_new_session=True,  # A terminal's Ctrl-C goes to the owner alone, who decides.
+            )
+
+    @property
+    def pid(self) -> int:
+        """The guard's pid: the root of the tree."""
+        return self._guard.pid
+
+    def poll(self) -> int | None:
+        """The command's exit status (minus the number of a signal), once its whole tree is gone."""
+        return None if self._guard.poll() is None else self._collect()
+
+    def stop(self, grace_s: float = 5) -> None:
+        """Send TERM, then KILL after `grace_s`, and wait until the whole tree is gone."""
+        with self._pipes, contextlib.suppress(BrokenPipeError):
+            if self._status is None and self._guard.stdin:
+                self._guard.stdin.write(f"{grace_s}\n".encode())
+        self._guard.wait()
+        self._collect()
+
+    def log_tail(self, lines: int = 30) -> str:
+        try:
+            with self.log.open("rb") as log:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL_BYTES))
+                return "\n".join(log.read().decode(errors="replace").splitlines()[-lines:])
+        except FileNotFoundError:
+            return ""
+
+    def _collect(self) -> int:
+        with self._pipes:
+            if self._status is None:
+                assert self._guard.stdin and self._guard.stdout
+                with self._guard.stdin, self._guard.stdout:
+                    told = [int(line) for line in self._guard.stdout.read().split()]
+                self._status = told[1] if len(told) == 2 else self._guard.returncode
+                if len(told) == 1 and told[0]:
+                    # The guard itself was killed, and the command's group is all that can be found.
+                    with contextlib.suppress(ProcessLookupError, PermissionError):
+                        os.killpg(told[0], signal.SIGKILL)
+            return self._status
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def run_guarded(
+    command: Sequence[str],
+    *,
+    log: Path,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+    on_line: Callable[[str], None] | None = None,
+) -> int:
+    """Run a command to its end and return its status. If `on_line` raises, the tree is ended."""
+    with GuardedProcess(command, log=log, env=env, cwd=cwd) as process, log.open("rb") as output:
+        unfinished = b""
+        while True:
+            status = process.poll()  # Before reading, so that the last read misses nothing.
+            if on_line:
+                # Progress bars end their lines with a carriage return.
+                *lines, unfinished = (unfinished + output.read()).replace(b"\r", b"\n").split(b"\n")
+                for line in filter(None, lines if status is None else [*lines, unfinished]):
+                    on_line(line.decode(errors="replace"))
+            if status is not None:
+                return status
+            time.sleep(0.05)

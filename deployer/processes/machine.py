@@ -1,0 +1,22 @@
+"""What all homes on a machine compete for: ports and devices."""
+
+import socket
+from pathlib import Path
+from urllib.parse import quote
+
+from filelock import BaseFileLock, FileLock
+
+# Not TMPDIR, which differs between users and shells that share the same devices.
+LOCK_FOLDER = Path("/tmp")
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def device_lock(name: str) -> BaseFileLock:
+    """A machine-wide lock on a device, not yet acquired. The system frees it if its holder dies."""
+    path = LOCK_FOLDER / f"trimtab-device-{quote(name, safe='')}.lock"
+    return FileLock(path, mode=0o666, thread_local=False)
