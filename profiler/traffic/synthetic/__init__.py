@@ -1,0 +1,1 @@
+"""Seeded traffic made of real text, which is taken from the running Python's standard library."""
