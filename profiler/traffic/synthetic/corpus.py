@@ -28,7 +28,7 @@ _NOT_PROSE = re.compile(r">>>|--|==|\*\*|XXX|TODO")
 _CREDIT = re.compile(r"author|copyright|contributed|written by|thanks|courtesy|credit|guido|://|www\.")
 _ADDRESS = re.compile(r"(?<=\w)@\w")
 # Two capitalized words, an initial before one, or one after "by". It errs on the side of dropping text.
-_NAME = re.compile(r"[A-Z](?:[a-z]+|\.) (?:v[ao]n )?[A-Z][a-z]|by [A-Z][a-z]|[A-Z][a-z]+'s book")
+_NAME = re.compile(r"[A-Z](?:[a-z]+|\.) (?:v[ao]n )?[A-Z][a-z]|by [A-Z][a-z]|'s (?:\w+ )?book")
 
 
 @dataclass(frozen=True, slots=True)
