@@ -127,3 +127,20 @@ class Deployment(Base):
     created_at: Mapped[float] = mapped_column(default=time.time)
     live_at: Mapped[float | None]
     retired_at: Mapped[float | None]
+
+
+class PublishedRoutes(Base):
+    """One row: the route table as last handed out, kept so that each change gets a higher version."""
+
+    __tablename__ = "published_routes"
+
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    content: Mapped[Document]
+
+
+class Gateway(Base):
+    __tablename__ = "gateways"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    acknowledgement: Mapped[Document]
+    seen_at: Mapped[float]

@@ -1,0 +1,140 @@
+"""Leased jobs. A broker's message only says that a job may be due; who runs it is settled here.
+
+    queued --claim--> leased --finish--> done
+       ^-----release----'  '--expiry, then claim--> leased by another
+
+Any job that is not done can be cancelled.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
+from time import time
+
+from sqlalchemy import ColumnElement, and_, case, or_, select, update
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import Session
+
+from store.database import Database
+from store.tables import Job
+
+UNLEASED = {"device": None, "leased_until": None}
+
+
+class LeaseLost(Exception):
+    """The job was cancelled, deleted or taken over. Its former holder must stop."""
+
+
+@dataclass(frozen=True)
+class Lease:
+    """The right to write a job's results. Past its time it holds until the job or its device is claimed."""
+
+    db: Database = field(repr=False)
+    job_id: str
+    run_id: str
+    kind: str
+    subject: str
+    expiries: int
+    epoch: int
+    lease_s: float
+
+    def write(self) -> AbstractContextManager[Session]:
+        """A transaction that renews the lease, or `LeaseLost`."""
+        return self._fenced({})
+
+    def finish(self) -> AbstractContextManager[Session]:
+        """A transaction that also marks the job done and frees its device, or `LeaseLost`."""
+        return self._fenced({"state": "done", **UNLEASED})
+
+    def release(self) -> None:
+        """Hand the job back, if it is still ours."""
+        with suppress(LeaseLost), self._fenced({"state": "queued", "holder": None, **UNLEASED}):
+            pass
+
+    @contextmanager
+    def _fenced(self, changes: dict[str, str | None]) -> Iterator[Session]:
+        with self.db.write() as session:
+            # Coming first, the update locks the row: nobody takes the job over before the commit.
+            held = session.scalar(
+                update(Job)
+                .where(Job.id == self.job_id, Job.epoch == self.epoch, Job.state == "leased")
+                .values({"leased_until": time() + self.lease_s, **changes})
+                .returning(Job.id)
+            )
+            if held is None:
+                raise LeaseLost(f"the {self.kind} job {self.job_id} is no longer ours")
+            yield session
+
+
+def enqueue(session: Session, run_id: str, kind: str, subject: str = "") -> str:
+    """The id of the run's job of this kind and subject, which is queued if it never existed."""
+    session.flush()
+    dialect = sqlite if session.get_bind().dialect.name == "sqlite" else postgresql
+    identity = {"run_id": run_id, "kind": kind, "subject": subject}
+    session.execute(dialect.insert(Job).values(identity).on_conflict_do_nothing(index_elements=identity))
+    return session.scalars(select(Job.id).filter_by(**identity)).one()
+
+
+def claim(db: Database, job_id: str, *, holder: str, device: str | None, lease_s: float) -> Lease | None:
+    """Lease a job that is queued or expired, together with `device`. None if either is not to be had."""
+    try:
+        with db.write() as session:
+            now = time()
+            if device is not None:
+                _evict_expired(session, device, now)
+            job = session.scalar(
+                update(Job)
+                .where(Job.id == job_id, _claimable(now))
+                .values(
+                    state="leased",
+                    epoch=Job.epoch + 1,
+                    expiries=Job.expiries + case((Job.state == "leased", 1), else_=0),
+                    holder=holder,
+                    device=device,
+                    leased_until=now + lease_s,
+                    woken_at=None,
+                )
+                .returning(Job)
+            )
+            if job is None:
+                session.rollback()  # A stray message must not evict a holder that is merely late.
+                return None
+            return Lease(db, job.id, job.run_id, job.kind, job.subject, job.expiries, job.epoch, lease_s)
+    except IntegrityError:
+        return None  # Another job has the device.
+
+
+def cancel_jobs(session: Session, run_id: str) -> None:
+    """Cancel a run's open jobs. A holder learns of it at its next write."""
+    still_open = and_(Job.run_id == run_id, Job.state.in_(["queued", "leased"]))
+    session.execute(update(Job).where(still_open).values(state="cancelled", **UNLEASED))
+
+
+def due_for_waking(db: Database, *, again_after_s: float) -> list[str]:
+    """The jobs that need a message, oldest first. Each is returned again after `again_after_s`."""
+    now = time()
+    due = and_(_claimable(now), or_(Job.woken_at.is_(None), Job.woken_at <= now - again_after_s))
+    with db.read() as session:
+        if session.scalar(select(Job.id).where(due).limit(1)) is None:
+            return []  # An idle sweep takes no write lock.
+    with db.write() as session:
+        woken = session.execute(update(Job).where(due).values(woken_at=now).returning(Job.created_at, Job.id))
+        return [job_id for _, job_id in sorted(woken)]
+
+
+def _evict_expired(session: Session, device: str, now: float) -> None:
+    # Queued again, so that a late holder cannot renew its lease and go on without the device.
+    session.execute(
+        update(Job)
+        .where(Job.device == device, _expired(now))
+        .values(state="queued", holder=None, expiries=Job.expiries + 1, **UNLEASED)
+    )
+
+
+def _expired(now: float) -> ColumnElement[bool]:
+    return and_(Job.state == "leased", Job.leased_until < now)
+
+
+def _claimable(now: float) -> ColumnElement[bool]:
+    return or_(Job.state == "queued", _expired(now))
