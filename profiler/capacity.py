@@ -1,0 +1,90 @@
+"""The highest load at which the SLO holds, and the throughput there."""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+
+from pydantic import BaseModel, ConfigDict
+
+from profiler.replay.fillers import OutOfTextError
+from profiler.sample import Sample
+from profiler.slo import Slo
+
+_SMALLEST_STEP = 1.25
+_LARGEST_STEP = 2.0
+_WIDEST_BRACKET = 1.65
+_FEWEST_REQUESTS = 3
+
+
+class Capacity(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    tokens_per_s: float | None
+    """None if the SLO held at no load that was tried."""
+    load: float
+    settled: bool
+    """Whether the edge was found. If not, `tokens_per_s` is only a lower bound."""
+
+
+def bracket(samples: Sequence[Sample], slo: Slo) -> tuple[Sample | None, Sample | None]:
+    """The lightest sample that missed the SLO, and before it the heaviest lighter one that met it."""
+    missed = min((s for s in samples if s.pressure(slo) > 1), key=_load, default=None)
+    below = (s for s in samples if s.pressure(slo) <= 1 and (missed is None or _load(s) <= _load(missed)))
+    return max(below, key=_load, default=None), missed
+
+
+def next_load(samples: Sequence[Sample], slo: Slo) -> float | None:
+    """None once there is nothing more to learn."""
+    met, missed = bracket(samples, slo)
+    if met and missed:
+        middle = math.sqrt(_load(met) * _load(missed))
+        wide = _load(missed) > _WIDEST_BRACKET * _load(met)
+        return middle if wide and (middle - _load(met)) * met.window_s >= _FEWEST_REQUESTS else None
+    if met:
+        return max(_load(met) * _step(1 / met.pressure(slo)), _load(met) + _FEWEST_REQUESTS / met.window_s)
+    assert missed is not None
+    requests = _load(missed) * missed.window_s
+    # Load comes in whole sessions: when asking for less brought no less, the floor is reached.
+    if requests <= _FEWEST_REQUESTS + 1e-9 or (
+        len(samples) > 1 and missed is not samples[-1] and requests < 10
+    ):
+        return None
+    return min(_load(missed) / _step(missed.pressure(slo)), (requests - _FEWEST_REQUESTS) / missed.window_s)
+
+
+def capacity(samples: Sequence[Sample], slo: Slo) -> Capacity:
+    met, missed = bracket(samples, slo)
+    if met is None:
+        assert missed is not None
+        return Capacity(tokens_per_s=None, load=_load(missed), settled=next_load(samples, slo) is None)
+    if missed is None:
+        return Capacity(tokens_per_s=met.tokens_per_s, load=_load(met), settled=False)
+    # Latency grows about exponentially near the edge, so the crossing is found on a log scale.
+    low, high = math.log(met.pressure(slo)), math.log(missed.pressure(slo))
+    part = -low / (high - low)
+    return Capacity(
+        tokens_per_s=met.tokens_per_s + part * (missed.tokens_per_s - met.tokens_per_s),
+        load=_load(met) + part * (_load(missed) - _load(met)),
+        settled=True,
+    )
+
+
+async def search_loads(
+    play: Callable[[float], Awaitable[Sample]], first: Sample, slo: Slo, most_windows: int
+) -> list[Sample]:
+    """Steps up or down from the first sample until the SLO's edge lies between two near loads."""
+    samples = [first]
+    while len(samples) < most_windows and (load := next_load(samples, slo)) is not None:
+        try:
+            samples.append(await play(load))
+        except OutOfTextError:
+            break
+    return samples
+
+
+def _step(headroom: float) -> float:
+    return min(_LARGEST_STEP, max(_SMALLEST_STEP, math.sqrt(headroom)))
+
+
+def _load(sample: Sample) -> float:
+    assert sample.load is not None
+    return sample.load

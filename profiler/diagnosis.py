@@ -1,0 +1,87 @@
+"""Naming what limits an endpoint."""
+
+from pydantic import BaseModel, ConfigDict
+
+from profiler.sample import Sample
+from search_space.engines.base import Bottleneck
+
+_ADVICE: dict[Bottleneck, str] = {
+    "kv_cache": "a larger KV or prefix cache, host offload, or a smaller KV type",
+    "draft_acceptance": "shorter drafts, another drafter, or no speculation",
+    "host_cpu": "more of the model on the GPU, graphs, or a faster host",
+    "prefill": "the attention kernel, the weight format and the prefill batch size",
+    "queueing": "more requests in a batch",
+    "decode": "the weight format, speculation and the attention kernel",
+}
+
+
+class Diagnosis(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    bottleneck: Bottleneck
+    finding: str
+    knobs: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        advice = ", ".join(self.knobs) or _ADVICE.get(self.bottleneck)
+        return f"{self.finding} Try {advice}." if advice else self.finding
+
+
+def diagnose(sample: Sample) -> Diagnosis:
+    """Waste comes first, since it also shows as prefill, and prefill before the queue that it causes."""
+    bottleneck, finding = _waste(sample) or _time_spent(sample)
+    return Diagnosis(bottleneck=bottleneck, finding=finding)
+
+
+def _waste(sample: Sample) -> tuple[Bottleneck, str] | None:
+    signals = sample.readings.signals
+    if sample.failed + sample.unfinished >= sample.requests:
+        return "none", f"No request succeeded{f': {sample.first_error}' if sample.first_error else '.'}"
+    if (preemptions := signals.get("preemptions", 0)) > 0.05 * sample.requests:
+        return (
+            "kv_cache",
+            f"The KV cache limits it: {preemptions:.0f} preemptions in {sample.requests} requests.",
+        )
+    computed = max(1, sample.input_tokens - (sample.cached_tokens or 0))
+    if (lost := (sample.lost_tokens or 0) / computed) > 0.3 and (sample.prefill_share or 0) > 0.25:
+        return "kv_cache", (
+            f"KV eviction limits it: {lost:.0%} of the prompt tokens that it computed had been sent in the "
+            "session's turn before."
+        )
+    drafted, accepted = signals.get("drafted", 0), signals.get("accepted", 0)
+    if drafted > 0.5 * sample.output_tokens and accepted < 0.3 * drafted:
+        return (
+            "draft_acceptance",
+            f"Poor drafts limit it: {accepted / drafted:.0%} of {drafted:.0f} were accepted.",
+        )
+    if (gpu := sample.readings.gpu_busy) is not None and gpu < 0.6 * sample.busy_share:
+        return "host_cpu", (
+            f"The host CPU limits it: requests were in flight {sample.busy_share:.0%} of the time, "
+            f"and the GPU worked {gpu:.0%} of it."
+        )
+    return None
+
+
+def _time_spent(sample: Sample) -> tuple[Bottleneck, str]:
+    prefill = sample.prefill_share or 0.0
+    if prefill > 0.55:
+        computed = (sample.input_tokens - (sample.cached_tokens or 0)) / max(1, sample.output_tokens)
+        return "prefill", (
+            f"Prefill limits it: prompts took an estimated {prefill:.0%} of its busy time, "
+            f"at {computed:.1f} uncached prompt tokens for each output token."
+        )
+    signals = sample.readings.signals
+    if "queued" in signals and "running" in signals:
+        queued, running = signals["queued"], signals["running"]
+        evidence = f"on average {queued:.1f} requests waited while {running:.1f} ran"
+    else:
+        first, whole = (sum(sample.latencies[metric].values) for metric in ("ttft", "e2e"))
+        queued = max(0.0, sample.in_flight * first / whole - prefill * sample.busy_share)
+        running = sample.in_flight - queued
+        evidence = f"an estimated {queued:.1f} of the {sample.in_flight:.1f} requests in flight were waiting"
+    if queued > 0.25 * (queued + running):
+        return "queueing", f"Queueing limits it: {evidence}."
+    return (
+        "decode",
+        f"Decoding limits it: it took an estimated {1 - prefill:.0%} of its busy time, and {evidence}.",
+    )

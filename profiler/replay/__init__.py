@@ -1,0 +1,1 @@
+"""Playing traffic against an OpenAI-compatible server."""

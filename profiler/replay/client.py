@@ -1,0 +1,124 @@
+"""Sending one chat request and timing its stream."""
+
+import time
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Any, Self
+
+import aiohttp
+from pydantic_core import from_json, to_json
+
+Body = dict[str, Any]
+_TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
+
+
+class ServerError(RuntimeError):
+    """The server refused a request or broke off its answer."""
+
+
+@dataclass(slots=True)
+class Record:
+    """One request's fate, filled in as it happens. Times are on the `time.monotonic` clock."""
+
+    due: float
+    reusable: float = 0.0
+    """The share of its prompt that the turn before it already sent."""
+    deltas: list[float] = field(default_factory=list)
+    """When each chunk that carried output arrived."""
+    ended: float | None = None
+    error: str | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.ended is not None and self.error is None
+
+
+class Client:
+    def __init__(self, url: str, model: str, key: str | None = None) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.model = model
+        self.http = aiohttp.ClientSession(
+            # A capped pool would queue requests here, and so cap the load.
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=900),
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {key}"} if key else {}),
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        await self.http.close()
+
+    async def complete(self, body: Body) -> Body:
+        """An untimed, unstreamed answer."""
+        try:
+            async with await self._post(body) as response:
+                answer = from_json(await response.read())
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise ServerError(_describe(error)) from error
+        if not isinstance(answer, dict) or not answer.get("choices"):
+            raise ServerError(f"not a chat completion: {str(answer)[:200]}")
+        return answer
+
+    async def stream(self, body: Body, record: Record) -> None:
+        """If cancelled, the record stays without an end."""
+        try:
+            streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
+            async with await self._post(streamed) as response:
+                record.ended = await _read_events(response, record)
+        except (aiohttp.ClientError, TimeoutError, ValueError, ServerError) as error:
+            record.error, record.ended = _describe(error), time.monotonic()
+
+    async def _post(self, body: Body, *, retries: int = 3) -> aiohttp.ClientResponse:
+        payload = to_json({"model": self.model} | body)
+        try:
+            response = await self.http.post(f"{self.url}/v1/chat/completions", data=payload)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError) as error:
+            # A server may close a kept-alive connection just as it is reused. Nothing was answered yet.
+            if retries and not isinstance(error, aiohttp.ClientConnectorError):
+                return await self._post(body, retries=retries - 1)
+            raise
+        if response.status != 200:
+            async with response:
+                raise ServerError(f"HTTP {response.status}: {(await response.text(errors='replace'))[:300]}")
+        return response
+
+
+async def _read_events(response: aiohttp.ClientResponse, record: Record) -> float:
+    """Returns when the answer ended."""
+    pending, finished, usage = b"", None, None
+    async for data in response.content.iter_any():
+        now = time.monotonic()
+        *lines, pending = (pending + data).split(b"\n")
+        for line in lines:
+            if not line.startswith(b"data:") or (text := line[5:].strip()) == b"[DONE]":
+                continue
+            event = from_json(text)
+            if not isinstance(event, dict) or event.get("error"):
+                raise ServerError(f"error in the stream: {text[:300].decode(errors='replace')}")
+            usage = event.get("usage") or usage
+            for choice in event.get("choices") or ():
+                delta = choice.get("delta") or {}
+                if any(map(delta.get, _TOKEN_FIELDS)):
+                    record.deltas.append(now)
+                if choice.get("finish_reason"):
+                    finished = now
+    if finished is None:
+        raise ServerError("the stream ended without a finish reason")
+    if not usage or usage.get("completion_tokens") is None:
+        raise ServerError("the server sent no token usage")
+    record.input_tokens, record.output_tokens = usage.get("prompt_tokens") or 0, usage["completion_tokens"]
+    record.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    record.deltas = record.deltas or [finished]
+    return finished
+
+
+def _describe(error: Exception) -> str:
+    return str(error) or type(error).__name__

@@ -1,0 +1,96 @@
+"""Text for prompts whose own was not recorded."""
+
+import random
+import re
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Protocol
+
+from profiler.replay.client import Client, ServerError
+
+_COMMON_WORDS = """
+about after again air all also and animal answer any area around back because before begin between big body
+book both boy build call can car care carry change child city close cold come could country cut day different
+does door down draw each early earth east eat end enough even every example eye face fact family far fast
+father feel few field find fire first fish follow food form found free friend from full game girl give good
+great green ground group grow half hand hard have head hear help here high hold home horse hour house idea
+just keep kind know land large last late learn leave left letter life light line list little live long look
+low main make many map mark mean might money moon more most mother move much music must name near need never
+new next night north note number often old once only open order other over own page paper part people picture
+place plan plant play point power press problem question quick rain read real red rest right river road rock
+room round rule run same say school sea second see seem set ship short should show side simple small song
+sound south space stand star start state still stop story street strong study sun table take talk tell test
+thing think three time today together top town travel tree true try turn under until use very voice wait walk
+want warm watch water way week well west while white whole wind window with wood word work world write year
+"""
+_SAMPLE_WORDS = 200
+
+
+class OutOfTextError(Exception):
+    """Going on would repeat text that this launch of the server has seen."""
+
+
+class Filler(Protocol):
+    def fill(self, key: Hashable, tokens: int) -> Sequence[str]:
+        """Words with their leading space, that make about `tokens` tokens. One key, one text."""
+
+
+class RandomWords:
+    """Words of one token each, so lengths are exact."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._words = words
+        self._draw = lru_cache(maxsize=50_000)(self._new)
+
+    def fill(self, key: Hashable, tokens: int) -> Sequence[str]:
+        return self._draw(key, tokens)
+
+    def _new(self, key: Hashable, tokens: int) -> Sequence[str]:
+        return random.Random(repr(key)).choices(self._words, k=tokens)
+
+
+class RealText:
+    """A user's text, each part handed out once."""
+
+    def __init__(self, words: Sequence[str], tokens_per_word: float) -> None:
+        self._words, self._tokens_per_word = words, tokens_per_word
+        self._taken: dict[Hashable, slice] = {}
+        self._position = 0
+
+    def fill(self, key: Hashable, tokens: int) -> Sequence[str]:
+        if key not in self._taken:
+            end = self._position + max(1, round(tokens / self._tokens_per_word))
+            if end > len(self._words):
+                raise OutOfTextError("the given text is too short for one replay; give more")
+            self._taken[key], self._position = slice(self._position, end), end
+        return self._words[self._taken[key]]
+
+
+async def calibrate(client: Client, text: str | None) -> tuple[Filler, int]:
+    """Asks the server's own tokenizer, through `usage`. Returns a filler and the chat template's tokens."""
+
+    async def count(words: Sequence[str]) -> int:
+        message = {"role": "user", "content": "the" + "".join(words)}
+        answer = await client.complete({"messages": [message], "max_tokens": 1})
+        if not (tokens := (answer.get("usage") or {}).get("prompt_tokens")):
+            raise ServerError("the server sent no token usage")
+        return int(tokens) - 1
+
+    template = await count([])
+
+    async def single_tokens(words: Sequence[str]) -> Sequence[str]:
+        if await count(words) - template == len(words):
+            return words
+        half = len(words) // 2
+        return [*await single_tokens(words[:half]), *await single_tokens(words[half:])] if half else []
+
+    if text is not None:
+        words = re.findall(r"\s*\S+", text)
+        sample = words[:: max(1, len(words) // _SAMPLE_WORDS)][:_SAMPLE_WORDS]
+        return RealText(words, (await count(sample) - template) / len(sample)), template
+    usable = await single_tokens([f" {word}" for word in _COMMON_WORDS.split()])
+    if len(usable) < 16:
+        raise ServerError(
+            "its tokenizer splits common English words, so prompts cannot be built; pass --text"
+        )
+    return RandomWords(usable), template

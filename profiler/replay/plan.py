@@ -1,0 +1,59 @@
+"""What one replay will send."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from profiler.traffic.session import Session, Turn
+
+MAIN = -1
+
+
+def lane_turns(session: Session, lane: int) -> tuple[Turn, ...]:
+    """A lane is a line of turns that wait for each other: the session's own, or a subagent's."""
+    return session.turns if lane == MAIN else session.subagents[lane].turns
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    lane: int
+    first: int
+    at_s: float | None
+    """When its first turn is due; None for a subagent that has yet to be spawned."""
+    stop: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    """A session's part in a replay."""
+
+    session: Session
+    entries: tuple[Entry, ...]
+    salt: Hashable
+
+    @property
+    def is_whole(self) -> bool:
+        return all(entry.first == 0 and entry.stop is None for entry in self.entries) and (
+            len(self.entries) == 1 + len(self.session.subagents)
+        )
+
+
+def whole_visit(session: Session, at_s: float, salt: Hashable) -> Visit:
+    subagents = (Entry(lane, 0, None) for lane in range(len(session.subagents)))
+    return Visit(session, (Entry(MAIN, 0, at_s), *subagents), salt)
+
+
+@dataclass(frozen=True)
+class Plan:
+    visits: tuple[Visit, ...]
+    load: float | None = None
+    """Requests a second that it offers a server that answers at the assumed pace."""
+    lead_s: float = 0.0
+    """Untimed load before the window, so that the window opens on a busy server."""
+    window_s: float = math.inf
+    drain_s: float = math.inf
+    """How long the load goes on after the window for its requests to end."""
+    one_at_a_time: bool = False
+    waits: bool = True
+    whole_tasks: bool = False
+    """Sessions that start in the window are followed to their end."""

@@ -1,0 +1,196 @@
+"""Choosing the sessions of a replay.
+
+The recording is laid on a circle, with every turn at the time that it would be due if each request took
+`pace_s`. A window is a slice of that circle. Less load keeps some of the slice's sessions; more load lays
+further slices over it. Times within a slice, and waits, are never stretched.
+"""
+
+import itertools
+import math
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from profiler.replay.fillers import OutOfTextError
+from profiler.replay.plan import MAIN, Entry, Plan, Visit, whole_visit
+from profiler.replay.script import Script, prompt_tokens
+from profiler.traffic.session import Session, Turn
+
+Times = NDArray[np.float64]
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_SINGLE_TURNS = 3
+_BARREN_LAPS = 8
+
+
+@dataclass(frozen=True)
+class Window:
+    length_s: float
+    pace_s: float
+    drain_s: float
+    whole_tasks: bool = False
+
+    @property
+    def lead_s(self) -> float:
+        return 1.5 * self.pace_s
+
+
+class Planner:
+    """Plans the replays of one launch of a server, and hands out no recorded text twice."""
+
+    def __init__(self, script: Script) -> None:
+        self._sessions = script.sessions
+        self._has_text = script.has_recorded_text
+        self._spent: set[int] = set()
+
+    def steady(self, load: float, window: Window, seed: int) -> Plan:
+        """A window in steady state that offers about `load` requests a second."""
+        rng = np.random.default_rng(seed)
+        circle = _Circle(self._sessions, window, rng)
+        salt, uses = secrets.token_hex(8), Counter[int]()
+        visits: list[Visit] = []
+        offered = 0
+        for index, phase in circle.sessions(skip=self._spent):
+            entries, requests = circle.entries(index, phase)
+            visits.append(Visit(self._sessions[index], entries, (salt, uses[index])))
+            uses[index] += 1
+            self._spend(index)
+            offered += requests
+            if offered >= max(1, load * window.length_s - requests / 2):
+                return Plan(
+                    tuple(visits),
+                    load=offered / window.length_s,
+                    lead_s=window.lead_s,
+                    window_s=window.length_s,
+                    drain_s=window.drain_s,
+                    whole_tasks=window.whole_tasks,
+                )
+        raise OutOfTextError(f"the traffic has too few sessions to offer {load:.3g} requests a second")
+
+    def single(self, requests: int, seed: int, *, whole_tasks: bool = False) -> Plan:
+        """One request at a time, a few turns from each of several sessions."""
+        rng = np.random.default_rng(seed)
+        salt = secrets.token_hex(8)
+        sizes = np.array([len(session.turns) for session in self._sessions])
+        chances = np.ones(len(sizes)) if whole_tasks else np.maximum(sizes / _SINGLE_TURNS, 1)
+        visits = []
+        for index in np.argsort(rng.exponential(size=len(sizes)) / chances).tolist():
+            if requests > 0 and index not in self._spent:
+                session = self._sessions[index]
+                first = _SINGLE_TURNS * int(rng.integers(math.ceil(sizes[index] / _SINGLE_TURNS)))
+                stop = min(first + _SINGLE_TURNS, first + requests, len(session.turns))
+                part = Visit(session, (Entry(MAIN, first, 0.0, stop),), salt)
+                visits.append(whole_visit(session, 0.0, salt) if whole_tasks else part)
+                requests -= len(session.turns) if whole_tasks else stop - first
+                self._spend(index)
+        if not visits:
+            raise OutOfTextError("the traffic has too few sessions")
+        return Plan(tuple(visits), one_at_a_time=True, waits=whole_tasks, whole_tasks=whole_tasks)
+
+    def _spend(self, index: int) -> None:
+        if self._has_text:
+            self._spent.add(index)
+
+
+def start_times(sessions: tuple[Session, ...], otherwise_over_s: float, rng: np.random.Generator) -> Times:
+    """Seconds from the first start. Uniform times are a Poisson process, given their number."""
+    recorded = np.array([math.nan if s.start_s is None else s.start_s for s in sessions])
+    unknown = np.isnan(recorded)
+    if not unknown.all():
+        recorded -= np.nanmin(recorded)
+    span = float(np.nanmax(recorded, initial=0)) or otherwise_over_s
+    return np.where(unknown, rng.uniform(0, span, len(sessions)), recorded)
+
+
+def timeline(session: Session, pace_s: float) -> dict[int, list[float]]:
+    """When each lane's turns are due, counted from the session's start."""
+    lanes: dict[int, list[float]] = {MAIN: []}
+
+    def spawn(after_turn: int, now: float) -> None:
+        for lane, subagent in enumerate(session.subagents):
+            if subagent.after_turn == after_turn:
+                ends = itertools.accumulate(turn.wait_s + pace_s for turn in subagent.turns)
+                lanes[lane] = [now + end - pace_s for end in ends]
+
+    now = 0.0
+    spawn(-1, now)
+    for index, turn in enumerate(session.turns):
+        awaited = [
+            lanes[n][-1] + pace_s
+            for n, s in enumerate(session.subagents)
+            if s.before_turn == index and n in lanes
+        ]
+        now = max([now, *awaited]) + (turn.wait_s if index else 0.0)
+        lanes[MAIN].append(now)
+        now += pace_s
+        spawn(index, now)
+    return lanes
+
+
+class _Circle:
+    def __init__(self, sessions: tuple[Session, ...], window: Window, rng: np.random.Generator) -> None:
+        self._sessions, self._window, self._rng = sessions, window, rng
+        self._lanes = [timeline(session, window.pace_s) for session in sessions]
+        offsets = [list(itertools.chain(*lanes.values())) for lanes in self._lanes]
+        # New sessions go on arriving while the window's last requests end.
+        tail_s = window.drain_s if window.whole_tasks else min(window.drain_s, 3 * window.pace_s)
+        self._slice_s = window.lead_s + window.length_s + tail_s
+        starts = start_times(sessions, self._slice_s, rng)
+        span = float(starts.max()) * (1 + 1 / len(sessions)) or self._slice_s
+        # A recording shorter than a slice is dealt over several laps, so that it fills the slice.
+        laps = math.ceil(self._slice_s / span)
+        self._period = span * laps
+        self._owner = np.repeat(np.arange(len(sessions)), [len(times) for times in offsets])
+        self._offset = np.concatenate(offsets)
+        self._time = (starts + span * rng.integers(laps, size=len(sessions)))[self._owner] + self._offset
+
+    def sessions(self, skip: set[int]) -> Iterator[tuple[int, float]]:
+        """Sessions, slice after slice, each with how far along it is when its slice opens."""
+        barren = 0
+        while barren < _BARREN_LAPS:
+            barren += 1
+            slices, within = np.divmod(
+                (self._time + self._rng.uniform(0, self._period)) % self._period, self._slice_s
+            )
+            whole = (slices + 1) * self._slice_s <= self._period * (1 + 1e-9)
+            order = np.flatnonzero(whole)[np.argsort(slices[whole], kind="stable")]
+            groups = np.split(order, np.flatnonzero(np.diff(slices[order])) + 1) if len(order) else []
+            # Most requests arrive in busy slices, so those are the likelier to come first.
+            for group in np.argsort(self._rng.exponential(size=len(groups)) / [len(g) for g in groups]):
+                turns = self._rng.permutation(groups[group])
+                phases = dict(
+                    zip(self._owner[turns].tolist(), (self._offset - within)[turns].tolist(), strict=True)
+                )
+                for index in self._balanced(list(phases)):
+                    if index not in skip:
+                        barren = 0
+                        yield index, phases[index]
+
+    def entries(self, index: int, phase: float) -> tuple[tuple[Entry, ...], int]:
+        """Where a session's lanes join, and how many of its requests fall in the timed window."""
+        session, lanes = self._sessions[index], self._lanes[index]
+        firsts = {lane: int(np.searchsorted(times, phase)) for lane, times in lanes.items()}
+        entries = []
+        for lane, first in firsts.items():
+            if first < len(lanes[lane]):
+                unspawned = lane != MAIN and session.subagents[lane].after_turn >= firsts[MAIN]
+                entries.append(Entry(lane, first, None if unspawned else lanes[lane][first] - phase))
+        opens = phase + self._window.lead_s
+        timed = sum(
+            opens <= time < opens + self._window.length_s for times in lanes.values() for time in times
+        )
+        return tuple(entries), timed
+
+    def _balanced(self, indexes: list[int]) -> list[int]:
+        """A random order of which every beginning mixes light and heavy sessions as the whole does."""
+        by_weight = sorted(sorted(indexes), key=lambda index: _weight(self._sessions[index].turns))
+        keys = (self._rng.random() + _GOLDEN * np.arange(len(by_weight))) % 1
+        return [by_weight[position] for position in np.argsort(keys)]
+
+
+def _weight(turns: tuple[Turn, ...]) -> float:
+    """Roughly the new prompt tokens of an average turn."""
+    return prompt_tokens(turns[-1]) / len(turns)

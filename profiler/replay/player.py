@@ -1,0 +1,143 @@
+"""Playing a plan: sessions arrive on their schedule, and each turn waits for the one before."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from profiler.concurrency import together
+from profiler.replay.client import Client, Record, ServerError
+from profiler.replay.plan import MAIN, Entry, Plan, Visit, lane_turns
+from profiler.replay.prompts import Prompter
+
+_TICK_S = 0.05
+_WARMING_AT_ONCE = 4
+_Ends = defaultdict[tuple[int, int], asyncio.Future[float]]
+"""When each turn of a session ended, by lane and index."""
+
+
+@dataclass(slots=True)
+class Task:
+    """A session that is played from its first turn to its last."""
+
+    started: float
+    ended: float | None = None
+    failed: bool = False
+
+
+@dataclass
+class Replay:
+    plan: Plan
+    opened: float
+    closed: float = math.inf
+    records: list[Record] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)
+    lags_s: list[float] = field(default_factory=list)
+    """How late this process woke, each time that it looked."""
+
+    def in_window(self, moment: float) -> bool:
+        return self.opened <= moment < self.closed
+
+
+class Player:
+    def __init__(self, client: Client, prompter: Prompter, plan: Plan) -> None:
+        self._client, self._prompter, self._plan = client, prompter, plan
+        self._replay = Replay(plan, opened=math.inf)
+        self._unended = 0
+
+    async def warm(self) -> None:
+        """Gives the server the prefixes that sessions joining mid-conversation would have left with it."""
+        if self._plan.one_at_a_time:
+            return
+        joining = [(visit, entry) for visit in self._plan.visits for entry in visit.entries if entry.first]
+        await together((self._warm(visit, entry) for visit, entry in joining), limit=_WARMING_AT_ONCE)
+
+    async def play(self, on_window: Callable[[bool], None] = lambda _: None) -> Replay:
+        """`on_window` is told when the timed window opens (True) and closes (False)."""
+        plan, replay = self._plan, self._replay
+        begin = time.monotonic()
+        replay.opened = begin + plan.lead_s
+        replay.closed = replay.opened + plan.window_s
+        load = asyncio.create_task(self._load(begin))
+        try:
+            await self._tick(lambda now: now >= replay.opened)
+            on_window(True)
+            await self._tick(lambda now: now >= replay.closed or (load.done() and math.isinf(plan.window_s)))
+            replay.closed = min(replay.closed, time.monotonic())
+            on_window(False)
+            await self._tick(
+                lambda now: not self._unended or load.done() or now >= replay.closed + plan.drain_s
+            )
+        finally:
+            load.cancel()
+            await asyncio.wait([load])
+        if not load.cancelled():
+            load.result()
+        return replay
+
+    async def _tick(self, until: Callable[[float], bool]) -> None:
+        while not until(now := time.monotonic()):
+            await asyncio.sleep(_TICK_S)
+            self._replay.lags_s.append(time.monotonic() - now - _TICK_S)
+
+    async def _load(self, begin: float) -> None:
+        if not self._plan.one_at_a_time:
+            await together([self._visit(visit, begin) for visit in self._plan.visits])
+            return
+        for visit in self._plan.visits:
+            for entry in visit.entries:
+                await self._warm(visit, entry)
+            await self._visit(visit, time.monotonic())
+
+    async def _warm(self, visit: Visit, entry: Entry) -> None:
+        if entry.first:
+            body = self._prompter.body(lane_turns(visit.session, entry.lane)[entry.first - 1], visit.salt)
+            short = {name: value for name, value in body.items() if name != "max_completion_tokens"}
+            # A server that refuses it will refuse the timed turn too, and that is counted.
+            with contextlib.suppress(ServerError):
+                await self._client.complete(short | {"max_tokens": 1})
+
+    async def _visit(self, visit: Visit, begin: float) -> None:
+        task = Task(begin + min(entry.at_s for entry in visit.entries if entry.at_s is not None))
+        scored = visit.is_whole and self._replay.in_window(task.started)
+        followed = scored and self._plan.whole_tasks
+        if followed or (scored and math.isinf(self._plan.window_s)):
+            self._replay.tasks.append(task)
+        self._unended += followed
+        ends: _Ends = defaultdict(asyncio.get_running_loop().create_future)
+        ends[MAIN, -1].set_result(task.started)
+        await together([self._lane(visit, entry, begin, ends, task) for entry in visit.entries])
+        task.ended = time.monotonic()
+        self._unended -= followed
+
+    async def _lane(self, visit: Visit, entry: Entry, begin: float, ends: _Ends, task: Task) -> None:
+        turns, subagents = lane_turns(visit.session, entry.lane), visit.session.subagents
+        ready = (
+            begin + entry.at_s
+            if entry.at_s is not None
+            else await ends[MAIN, subagents[entry.lane].after_turn]
+        )
+        for index in range(entry.first, entry.stop or len(turns)):
+            for other in visit.entries if entry.lane == MAIN else ():
+                if (
+                    other.lane != MAIN
+                    and subagents[other.lane].after_turn < index == subagents[other.lane].before_turn
+                ):
+                    ready = max(ready, await ends[other.lane, len(subagents[other.lane].turns) - 1])
+            scheduled = index == entry.first and entry.at_s is not None
+            due = ready + (turns[index].wait_s if self._plan.waits and not scheduled else 0.0)
+            await asyncio.sleep(due - time.monotonic())
+            record = Record(
+                due, self._prompter.reusable_share(turns[index - 1], turns[index]) if index else 0.0
+            )
+            self._replay.records.append(record)
+            awaited = due < self._replay.closed
+            self._unended += awaited
+            await self._client.stream(self._prompter.body(turns[index], visit.salt), record)
+            self._unended -= awaited
+            task.failed |= not record.succeeded
+            ready = time.monotonic()
+            ends[entry.lane, index].set_result(ready)

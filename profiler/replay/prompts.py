@@ -1,0 +1,91 @@
+"""The request that a turn becomes."""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+from typing import Self
+
+from pydantic_core import to_json
+
+from profiler.replay.client import Body, Client
+from profiler.replay.fillers import Filler, calibrate
+from profiler.replay.script import Script
+from profiler.traffic.session import Turn
+
+_OWN_BLOCK_TOKENS = 16
+_UNIQUE_TOKENS = 3
+
+
+class Prompter:
+    """Makes the requests for one launch of a server."""
+
+    def __init__(self, script: Script, filler: Filler | None = None, template_tokens: int = 0) -> None:
+        self._script, self._filler, self._template_tokens = script, filler, template_tokens
+        self._serial = itertools.count()
+        self._sent: set[int] = set()
+
+    @classmethod
+    async def calibrated(cls, script: Script, client: Client) -> Self:
+        if all(turn.body for turn in script.turns()):
+            return cls(script)
+        return cls(script, *await calibrate(client, script.shaping.text))
+
+    def body(self, turn: Turn, salt: Hashable) -> Body:
+        """Built prompts share text only under the same salt."""
+        if turn.body:
+            if turn.output_tokens and not turn.body.keys() & {"max_tokens", "max_completion_tokens"}:
+                return turn.body | {"max_tokens": turn.output_tokens}
+            return turn.body
+        content = self._content(turn, salt)
+        body: Body = {
+            "messages": [{"role": "user", "content": content}],
+            "max_tokens": turn.output_tokens or 1,
+        }
+        # Forcing an answer past its natural end makes it loop, which flatters a drafter.
+        return body if self._script.is_real_text else body | {"ignore_eos": True}
+
+    def reusable_share(self, before: Turn, turn: Turn) -> float:
+        """How much of this turn's prompt the one before it sent."""
+        if before.body and turn.body:
+            messages = turn.body["messages"]
+            shared = _shared_length(before.body["messages"], messages)
+            return len(to_json(messages[:shared])) / len(to_json(messages))
+        if before.blocks and turn.blocks and turn.input_tokens and (size := self._script.block_tokens):
+            return min(1.0, _shared_length(before.blocks, turn.blocks) * size / turn.input_tokens)
+        return 0.0
+
+    def _content(self, turn: Turn, salt: Hashable) -> str:
+        assert self._filler is not None and turn.input_tokens is not None
+        words: list[str] = []
+        for key, start, end in self._blocks(turn, turn.input_tokens):
+            # The template stands in for the first tokens. A partial block is the start of the full one.
+            first, last = max(start, self._template_tokens), min(end, turn.input_tokens)
+            if first < last:
+                block = self._filler.fill((salt, key), end - first)
+                words += block[: math.ceil(len(block) * (last - first) / (end - first))]
+        if not words or hash("".join(words)) in self._sent:
+            words[-_UNIQUE_TOKENS:] = self._filler.fill((salt, "own", next(self._serial)), _UNIQUE_TOKENS)
+        content = "".join(words)
+        self._sent.add(hash(content))
+        return content.lstrip()
+
+    def _blocks(self, turn: Turn, tokens: int) -> Iterator[tuple[Hashable, int, int]]:
+        """Each block's identity and its span of tokens."""
+        covered = 0
+        if turn.blocks and (size := self._script.block_tokens):
+            for index, block in enumerate(turn.blocks):
+                start, covered = covered, math.ceil((index + 1) * size)
+                yield block, start, covered
+        else:
+            shared = tokens * (self._script.shaping.prefix_hit_ratio or 0)
+            for index in range(round(shared / _OWN_BLOCK_TOKENS)):
+                start, covered = covered, covered + _OWN_BLOCK_TOKENS
+                yield ("shared", index), start, covered
+        if covered < tokens:
+            yield ("own", next(self._serial)), covered, tokens
+
+
+def _shared_length(first: list[Body] | tuple[int, ...], second: list[Body] | tuple[int, ...]) -> int:
+    return sum(
+        1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False))
+    )

@@ -1,0 +1,43 @@
+"""The knobs of one engine for one model and device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from search_space.candidate import Knobs, KnobValue
+from search_space.knob import Knob, Values
+
+
+@dataclass(frozen=True)
+class Space:
+    knobs: tuple[Knob, ...]
+
+    def __iter__(self) -> Iterator[Knob]:
+        return iter(self.knobs)
+
+    def complete(self, chosen: Values) -> dict[str, KnobValue | None]:
+        """Every knob's value in effect. One whose condition fails is at its default."""
+        values: dict[str, KnobValue | None] = {}
+        for knob in self.knobs:
+            value = chosen.get(knob.name) if knob.condition(values) else None
+            values[knob.name] = knob.default if value is None else value
+        return values
+
+    def normalize(self, chosen: Values) -> Knobs:
+        """Only what differs from stock, so that equal configurations compare equal."""
+        values = self.complete(chosen)
+        return {
+            knob.name: value
+            for knob in self.knobs
+            if (value := values[knob.name]) is not None and value != knob.default
+        }
+
+    def at_least_as_lossy(self, knobs: Knobs, other: Knobs) -> bool:
+        """Whether `knobs` has each of the other's lossy settings, or a harsher one."""
+        lossy = [knob for knob in self.knobs if knob.changes_outputs and knob.name in other]
+        return bool(lossy) and all(_no_milder(knob, knobs.get(knob.name), other[knob.name]) for knob in lossy)
+
+
+def _no_milder(knob: Knob, value: KnobValue | None, other: KnobValue) -> bool:
+    if value is None or value not in knob.values or other not in knob.values:
+        return value == other
+    return knob.values.index(value) >= knob.values.index(other)
