@@ -1,0 +1,96 @@
+"""llama-server compiled for this very machine."""
+
+import os
+import shutil
+from pathlib import Path
+
+from deployer.installs.cache import Report, cache_key, ensure_folder, is_complete
+from deployer.installs.machine import Target, native_identity
+from deployer.installs.managed import read_build, record_probe
+from deployer.installs.source import LLAMA_COMMIT, ensure_llama_source
+from deployer.installs.toolchain import BuildTools, ensure_build_tools, find_nvcc, parallel_jobs
+from deployer.installs.tools import run_tool
+from search_space.build import Build
+from search_space.errors import SetupError
+
+_OPTIONS = {
+    "CMAKE_BUILD_TYPE": "Release",
+    "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
+    "GGML_NATIVE": "ON",
+    "LLAMA_BUILD_COMMIT": LLAMA_COMMIT,
+    "LLAMA_ALL_WARNINGS": "OFF",
+    "LLAMA_BUILD_APP": "OFF",
+    "LLAMA_BUILD_EXAMPLES": "OFF",
+    "LLAMA_BUILD_TESTS": "OFF",
+    # These would want the network, Node.js or OpenSSL's headers.
+    "LLAMA_BUILD_UI": "OFF",
+    "LLAMA_USE_PREBUILT_UI": "OFF",
+    "LLAMA_OPENSSL": "OFF",
+}
+_PROGRAMS = ("llama-server", "llama-quantize")
+_PROGRESS = r"^\[ *(\d+)(?:/(\d+)|%)\]"
+
+
+def find_compiled(cache: Path, target: Target) -> Build | None:
+    folder = _folder(cache, target)
+    return read_build(folder, "compiled", LLAMA_COMMIT) if is_complete(folder) else None
+
+
+def ensure_compiled(cache: Path, target: Target, report: Report) -> Build:
+    folder = _folder(cache, target)
+    ensure_folder(folder, lambda: _compile(folder, cache, target, report), report, resumable=True)
+    return read_build(folder, "compiled", LLAMA_COMMIT)
+
+
+def cmake_options(target: Target) -> dict[str, str]:
+    backends = {
+        f"GGML_{name.upper()}": "ON" if name == target.accelerator else "OFF"
+        for name in ("cuda", "metal", "vulkan")
+    }
+    cuda = {"CMAKE_CUDA_ARCHITECTURES": ";".join(target.architectures)} if target.architectures else {}
+    return _OPTIONS | backends | cuda
+
+
+def _folder(cache: Path, target: Target) -> Path:
+    key = cache_key(native_identity(), cmake_options(target))
+    return cache / "engines" / f"llama-server-{LLAMA_COMMIT}-{target.accelerator}-{key}"
+
+
+def _compile(folder: Path, cache: Path, target: Target, report: Report) -> None:
+    source = ensure_llama_source(cache, report)
+    tools = ensure_build_tools(cache, report)
+    # Ninja knows which steps finished, so an interrupted compile goes on. Make would trust half an object.
+    if not (tools.generator == "Ninja" and (folder / "build.ninja").exists()):
+        _empty(folder)
+    log = cache / "logs" / f"compile-{folder.name}.log"
+    # The tree has no repository, and must not take its version from one that holds the cache.
+    env = {**os.environ, "GIT_CEILING_DIRECTORIES": str(source.parent)}
+    build = [tools.cmake, "--build", str(folder), "--parallel", str(parallel_jobs()), "--target", *_PROGRAMS]
+    try:
+        configure = _configure_command(tools, source, folder, target)
+        run_tool("configuring llama-server", configure, log=log, report=report, env=env)
+        env["NINJA_STATUS"] = "[%f/%t] "
+        run_tool("compiling llama-server", build, log=log, report=report, progress=_PROGRESS, env=env)
+        record_probe(folder)
+    except SetupError as error:
+        # CMake remembers the compilers it found, which would defeat the user's repair.
+        (folder / "build.ninja").unlink(missing_ok=True)
+        raise SetupError(f"{error}\nTRIMTAB_LLAMA_BUILD=conda-forge uses a ready, slower build.") from error
+    # The programs and their libraries stay where they were linked, and the objects go.
+    (folder / "build.ninja").unlink(missing_ok=True)
+    for entry in folder.iterdir():
+        if entry.is_dir() and entry.name != "bin":
+            shutil.rmtree(entry)
+
+
+def _configure_command(tools: BuildTools, source: Path, folder: Path, target: Target) -> list[str]:
+    options = cmake_options(target) | {"CMAKE_MAKE_PROGRAM": tools.program}
+    if target.accelerator == "cuda" and (nvcc := find_nvcc()):
+        options["CMAKE_CUDA_COMPILER"] = nvcc
+    definitions = [f"-D{name}={value}" for name, value in options.items()]
+    return [tools.cmake, "-S", str(source), "-B", str(folder), "-G", tools.generator, *definitions]
+
+
+def _empty(folder: Path) -> None:
+    shutil.rmtree(folder)
+    folder.mkdir()

@@ -1,0 +1,63 @@
+"""A model whose contents can no longer change under us."""
+
+import re
+from pathlib import Path, PurePosixPath
+
+from pydantic import BaseModel, ConfigDict, field_validator
+
+from deployer.installs.cache import cache_key
+
+
+class SourceFile(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    """Relative to the repository or folder."""
+    size: int | None = None
+    sha256: str | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _stays_inside(cls, name: str) -> str:
+        if name.startswith("/") or ".." in PurePosixPath(name).parts:
+            raise ValueError(f"{name} lies outside the model's folder")
+        return name
+
+
+class Weights(BaseModel):
+    """One loadable set of files: a GGUF in all its parts, or a checkpoint with its config and tokenizer."""
+
+    model_config = ConfigDict(frozen=True)
+
+    files: tuple[SourceFile, ...]
+    format: str | None = None
+    """What the file's name says, such as Q8_0."""
+
+    @property
+    def is_gguf(self) -> bool:
+        # A submitted GGUF may have any name, but a checkpoint always has its config.
+        return all(file.name != "config.json" for file in self.files)
+
+    @property
+    def size(self) -> int | None:
+        sizes = [file.size for file in self.files if file.size is not None]
+        return sum(sizes) if len(sizes) == len(self.files) else None
+
+
+class PinnedModel(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    label: str
+    is_local: bool
+    location: str
+    """The repository's name, or the absolute path of the folder that holds the files."""
+    revision: str
+    """The repository's commit, or a fingerprint of the local files."""
+    stock: Weights
+    ready: tuple[Weights, ...] = ()
+    """The same model in other formats, offered beside the stock weights."""
+
+    def folder(self, cache: Path) -> Path:
+        """Where everything that is downloaded for this revision, or made from it, is kept."""
+        name = re.sub(r"[^\w.-]", "-", PurePosixPath(self.location).name)[:80]
+        return cache / "models" / f"{name}-{cache_key(self.location, self.revision)}"
