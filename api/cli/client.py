@@ -1,0 +1,130 @@
+"""The REST API, as the command line calls it."""
+
+import time
+from collections.abc import Iterator
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import httpx
+from pydantic import ValidationError
+
+from api.errors import ServiceError
+from api.keys import bearer
+from api.schemas import TOKEN_HEADER, EndpointView, Problem, RunEvent, Submitted, Upload
+from api.service.home import Home
+from deployer.access import is_loopback
+from search_space.errors import BadInputError
+from store.settings import Settings
+from tuner.report import ENDED, Progress, Report
+from tuner.spec import TuneSpec
+
+# Long enough for the service to profile a large upload.
+TIMEOUT = httpx.Timeout(600, connect=10)
+# A run's stream speaks every second, so a long silence is a dead connection.
+STREAM_TIMEOUT = httpx.Timeout(60, connect=10)
+RECONNECTS = 30
+
+
+class NameBusyError(BadInputError):
+    """The endpoint has an unfinished run with another spec."""
+
+
+def http_client(url: str, headers: dict[str, str]) -> httpx.Client:
+    """A proxy from the environment is never asked for this machine's loopback."""
+    direct = is_loopback(httpx.URL(url).host)
+    return httpx.Client(base_url=url, headers=headers, timeout=TIMEOUT, trust_env=not direct)
+
+
+class Client:
+    def __init__(self, url: str, settings: Settings) -> None:
+        self.url = url
+        token = Home(settings.home).token_for(url)
+        self._http = http_client(url, bearer(settings.api_key) | ({TOKEN_HEADER: token} if token else {}))
+
+    def close(self) -> None:
+        self._http.close()
+
+    def is_up(self) -> bool:
+        try:
+            return self._http.get("/healthz", timeout=10).is_success
+        except httpx.TransportError:
+            return False
+
+    def upload(self, route: str, path: Path) -> str:
+        with path.open("rb") as file:
+            return Upload.model_validate(self._call("POST", route, content=file)).id
+
+    def submit(self, spec: TuneSpec, *, replace: bool) -> Submitted:
+        answer = self._call(
+            "POST", "endpoints", json=spec.model_dump(mode="json"), params={"replace": replace}
+        )
+        return Submitted.model_validate(answer)
+
+    def endpoint(self, name: str) -> EndpointView:
+        return EndpointView.model_validate(self._call("GET", f"endpoints/{name}"))
+
+    def report(self, run_id: str) -> Report:
+        return Report.model_validate(self._call("GET", f"runs/{run_id}/report"))
+
+    def follow(self, run_id: str, pause_s: float = 1.0) -> Iterator[RunEvent | Progress]:
+        """Each event once, and progress every second, until the run ends. It outlasts a service's restart."""
+        last_event, misses = 0, 0
+        while misses < RECONNECTS:
+            try:
+                for news in self._stream(run_id, last_event):
+                    misses = 0
+                    yield news
+                    if isinstance(news, RunEvent):
+                        last_event = news.id
+                    elif news.phase in ENDED:
+                        return
+            except httpx.TransportError:
+                pass
+            misses += 1
+            time.sleep(pause_s)
+        raise ServiceError(f"the service at {self.url} went away. The same command resumes the run.")
+
+    def _stream(self, run_id: str, after: int) -> Iterator[RunEvent | Progress]:
+        path, headers = f"/api/v1/runs/{run_id}/events", {"Last-Event-ID": str(after)}
+        with self._http.stream("GET", path, headers=headers, timeout=STREAM_TIMEOUT) as response:
+            _raise_problem(response)
+            kind = ""
+            for line in _lines(response):
+                field, _, value = line.partition(b": ")
+                if field == b"event":
+                    kind = value.decode()
+                elif field == b"data":
+                    yield (RunEvent if kind == "message" else Progress).model_validate_json(value)
+
+    def _call(self, method: str, route: str, **options: Any) -> Any:
+        try:
+            response = self._http.request(method, f"/api/v1/{route}", **options)
+        except httpx.TransportError as error:
+            raise ServiceError(f"cannot reach the service at {self.url}: {error}") from error
+        _raise_problem(response)
+        return response.json()
+
+
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    """httpx's own lines also end at Unicode's separators, which JSON may hold as they are."""
+    unfinished = b""
+    for chunk in response.iter_bytes():
+        *lines, unfinished = (unfinished + chunk).split(b"\n")
+        yield from lines
+
+
+def _raise_problem(response: httpx.Response) -> None:
+    if response.is_success:
+        return
+    try:
+        detail = Problem.model_validate_json(response.read()).detail
+    except ValidationError:
+        raise ServiceError(
+            f"{response.url} answered {response.status_code}, and not as Trimtab does"
+        ) from None
+    if response.status_code == HTTPStatus.CONFLICT:
+        raise NameBusyError(detail)
+    if response.status_code == HTTPStatus.UNAUTHORIZED:
+        raise BadInputError("the service wants its key: set TRIMTAB_API_KEY to it")
+    raise BadInputError(detail) if response.is_client_error else ServiceError(detail)

@@ -1,0 +1,60 @@
+"""Finding a service: the one at TRIMTAB_URL, the one on this home, or one started for the occasion."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+import httpx
+
+from api.cli.client import Client
+from api.errors import ServiceError
+from api.service.home import Home, HomeInUseError
+from api.service.keeper import Keeper
+from search_space.errors import BadInputError
+from store.settings import Settings
+
+STARTING_SERVICE_S = 90.0
+
+
+@dataclass(frozen=True)
+class Connection:
+    client: Client
+    embedded: Keeper | None
+    """The keeper of the service that was started for this connection, and ends with it."""
+
+
+@contextmanager
+def connect(settings: Settings) -> Iterator[Connection]:
+    with ExitStack() as stack:
+        url, embedded = (_checked(settings.url), None) if settings.url else _find_or_start(settings, stack)
+        yield Connection(stack.enter_context(closing(Client(url, settings))), embedded)
+
+
+def _find_or_start(settings: Settings, stack: ExitStack) -> tuple[str, Keeper | None]:
+    """Only the home's lock tells whether a service runs; its holder may still be starting or stopping."""
+    from api.service.running import run_service
+
+    deadline = time.monotonic() + STARTING_SERVICE_S
+    while time.monotonic() < deadline:
+        try:
+            service = stack.enter_context(run_service(settings, or_any_port=True))
+        except HomeInUseError:
+            if address := Home(settings.home).address():
+                with closing(Client(address.url, settings)) as client:
+                    if client.is_up():
+                        return address.url, None
+            time.sleep(0.5)
+        else:
+            return service.url, service.keeper
+    raise ServiceError(f"a service holds {settings.home}, but does not answer; its logs are there")
+
+
+def _checked(url: str) -> str:
+    try:
+        parts = httpx.URL(url)
+    except httpx.InvalidURL:
+        parts = httpx.URL()
+    if parts.scheme not in ("http", "https") or not parts.host:
+        raise BadInputError("TRIMTAB_URL is not a URL such as http://127.0.0.1:8700")
+    return url

@@ -1,0 +1,65 @@
+"""The `trimtab` command."""
+
+import signal
+import sys
+
+import typer
+
+from api.cli import engines
+from api.cli.demo import demo
+from api.cli.serve import serve, worker
+from api.cli.terminal import say
+from api.cli.tune import tune
+from api.errors import ServiceError
+from api.validation import explain
+from search_space.errors import BadInputError, SetupError
+
+app = typer.Typer(
+    help="Keeps an LLM endpoint tuned to its traffic and its SLO.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command()(demo)
+app.command(context_settings={"allow_extra_args": True})(tune)
+app.add_typer(engines.app, name="engines")
+app.command()(serve)
+app.command()(worker)
+
+
+def main() -> None:
+    # TERM unwinds as Ctrl-C does. INT is set too, since a shell's background jobs start with it ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command and return its exit status. Foreseen failures are told in one message."""
+    try:
+        app(arguments, prog_name="trimtab")
+    except SystemExit as ended:
+        return int(ended.code or 0)
+    except (ServiceError, SetupError) as error:
+        say(f"error: {error}")
+        return 1
+    except ValueError as error:
+        if (message := _bad_input(error)) is None:
+            raise
+        say(f"error: {message}")
+        return 2
+    return 0
+
+
+def _bad_input(error: ValueError) -> str | None:
+    from pydantic import ValidationError
+
+    if isinstance(error, BadInputError):
+        return str(error)
+    if isinstance(error, ValidationError) and error.title == "Settings":
+        return explain(error.errors(), lambda location: f"TRIMTAB_{location[0]}".upper())
+    if isinstance(error, ValidationError):
+        return explain(error.errors(), lambda location: ".".join(map(str, location)) or error.title)
+    return None

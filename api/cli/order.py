@@ -1,0 +1,80 @@
+"""What `tune` was asked for, before anything is uploaded."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from api.validation import explain
+from search_space.errors import BadInputError
+from tuner.spec import TuneSpec
+
+
+@dataclass(frozen=True)
+class Order:
+    spec: TuneSpec
+    """Without the ids of traffic and text, which the uploads give."""
+    traffic: Sequence[str] = ()
+    traffic_format: str | None = None
+    traffic_model: str | None = None
+    text: Path | None = None
+    replace: bool = False
+
+
+def make_spec(
+    model: str,
+    slo: Sequence[str],
+    *,
+    name: str | None = None,
+    draft_model: str | None = None,
+    **options: object,
+) -> TuneSpec:
+    """Options that are None take the spec's defaults."""
+    model = _located(model)
+    fields = {
+        "name": _name_of(model) if name is None else name,
+        "model": model,
+        "draft_model": draft_model and _located(draft_model),
+        "slo": _slo_terms(slo),
+        **options,
+    }
+    try:
+        return TuneSpec.model_validate({key: value for key, value in fields.items() if value is not None})
+    except ValidationError as error:
+        raise BadInputError(
+            explain(error.errors(), lambda location: _option_name(str(location[0])))
+        ) from None
+
+
+def _option_name(field: str) -> str:
+    return "MODEL" if field == "model" else "--" + field.replace("_", "-")
+
+
+def _located(model: str) -> str:
+    """A local model by its absolute path, since the service has another working folder."""
+    try:
+        path = Path(model).expanduser()
+        is_local = bool(model) and (model.startswith((".", "~")) or path.exists())
+    except (OSError, RuntimeError):  # No usable path, so it is judged as a name.
+        return model
+    # The file itself is not resolved: a link into a download cache leads to a blob that is named by a hash.
+    return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name) if is_local else model
+
+
+def _name_of(model: str) -> str:
+    last = model.rstrip("/").rpartition("/")[2].lower().removesuffix(".gguf")
+    return re.sub(r"[^a-z0-9._-]+", "-", last).strip("._-")[:63] or "model"
+
+
+def _slo_terms(texts: Sequence[str]) -> dict[str, str]:
+    terms: dict[str, str] = {}
+    for text in (part for text in texts for part in text.split(",")):
+        term, equals, limit = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise BadInputError(f"--slo {text!r} has no limit; write it as in ttft_p95=2s")
+        if term in terms:
+            raise BadInputError(f"--slo {term} is given twice")
+        terms[term] = limit
+    return terms

@@ -1,0 +1,128 @@
+"""A run that has ended."""
+
+import json
+import shlex
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from api.cli.terminal import printable
+from api.cli.wording import clock, knob_list, knob_value, number
+from api.schemas import EndpointView
+from tuner.report import Gain, GateVerdict, Outcome, Report, TrialView
+
+_HEADLINES: dict[Outcome | None, tuple[str, str]] = {
+    "promoted": ("Promoted", "bold green"),
+    "recommended": ("Recommended", "bold green"),
+    "kept": ("Kept the incumbent", "bold"),
+    "inconclusive": ("Inconclusive", "bold yellow"),
+    "slo_unmet": ("SLO not met", "bold red"),
+    None: ("No outcome", "bold"),
+}
+_VERDICT_STYLES: dict[GateVerdict, str] = {
+    "passed": "green",
+    "failed": "red",
+    "inconclusive": "yellow",
+    "not_applicable": "dim",
+}
+
+Cells = Sequence[str | Text]
+
+
+def show_report(out: Console, report: Report) -> None:
+    headline, style = _HEADLINES[report.outcome]
+    out.print()
+    out.print(Text.assemble((headline, style), printable(f": {report.reason}" if report.reason else "")))
+    _table(out, _summary(report))
+    _figures(out, report)
+    changes = [(c.knob, knob_value(c.before), "->", knob_value(c.after)) for c in report.changes]
+    adopted = report.outcome in ("promoted", "recommended")
+    _table(out, changes, "What changed" if adopted else "What the finalist would have changed")
+    gates = [(g.gate, Text(_words(g.verdict), _VERDICT_STYLES[g.verdict]), g.summary) for g in report.gates]
+    _table(out, gates, "Gates")
+    _table(out, [_rejection(t) for t in report.trials if t.status not in ("passed", "running")], "Rejected")
+    _table(out, [("-", note) for note in report.notes], "Notes")
+    if report.winner:
+        _command(out, "To run this engine yourself", report.winner.command)
+
+
+def show_usage(out: Console, endpoint: EndpointView, *, keyed: bool) -> None:
+    body = json.dumps({"model": endpoint.name, "messages": [{"role": "user", "content": "Hello"}]})
+    call = shlex.join(
+        ["curl", f"{endpoint.url}/chat/completions", "-H", "Content-Type: application/json", "-d", body]
+    )
+    key = ' -H "Authorization: Bearer $TRIMTAB_GATEWAY_KEY"' if keyed else ""
+    _command(out, f"To call the endpoint (OpenAI base URL {endpoint.url}, model {endpoint.name})", call + key)
+    out.print()
+
+
+def _summary(report: Report) -> list[Cells]:
+    rows: list[Cells] = []
+    if report.gain:
+        rows.append(("Gain", _gain(report.gain)))
+    if report.gain_over_stock and report.gain_over_stock != report.gain:
+        rows.append(("Over stock", _gain(report.gain_over_stock)))
+    rows += [
+        ("Model", report.model),
+        ("Objective", f"{report.objective} ({report.unit})"),
+        ("SLO", ", ".join(report.slo) or "none"),
+        (
+            "Trials",
+            f"{report.trials_finished}; the run took {clock(report.spent_s)} of {clock(report.budget_s)}",
+        ),
+    ]
+    if report.diagnosis:
+        rows.append(("Diagnosis", report.diagnosis))
+    return rows
+
+
+def _gain(gain: Gain) -> Text:
+    bounds = (
+        f"from {gain.low:.2f}x to {gain.high:.2f}x (each a 99% bound, from {gain.pairs} pairs of launches)"
+    )
+    return Text.assemble((f"{gain.estimate:.2f}x", "bold"), f", {bounds}")
+
+
+def _figures(out: Console, report: Report) -> None:
+    compared = any(figure.after is not None for figure in report.figures)
+    after = "after" if report.outcome in ("promoted", "recommended") else "finalist"
+    sides = ("before", after) if compared else ("incumbent",)
+    columns = ["", *(Column(side, justify="right", no_wrap=True) for side in sides), "", ""]
+    rows = [
+        (f.name, *map(number, (f.before, f.after)[: len(sides)]), f.unit, Text(printable(f.note), "dim"))
+        for f in report.figures
+    ]
+    _table(out, rows, "Measured", columns)
+
+
+def _rejection(trial: TrialView) -> Cells:
+    reason = f"{printable(trial.reason)}\n" if trial.reason else ""
+    status = _words(trial.status) + (" (noisy)" if trial.noisy else "")
+    return (f"trial {trial.number}", status, Text.assemble(reason, (knob_list(trial.knobs), "dim")))
+
+
+def _words(name: str) -> str:
+    return name.replace("_", " ").replace("slo", "SLO")
+
+
+def _table(
+    out: Console, rows: Sequence[Cells], title: str = "", columns: Iterable[Column | str] = ()
+) -> None:
+    if not rows:
+        return
+    table = Table(*columns, box=None, pad_edge=False, header_style="dim")
+    table.show_header = bool(table.columns)
+    for row in rows:
+        table.add_row(*(printable(cell) if isinstance(cell, str) else cell for cell in row))
+    for column in table.columns:
+        column.overflow = "fold"
+    out.print(f"\n{title}" if title else "", style="bold")
+    out.print(Padding.indent(table, 2))
+
+
+def _command(out: Console, title: str, command: str) -> None:
+    out.print(f"\n{title}", style="bold", soft_wrap=True)
+    out.print(f"  {printable(command)}", soft_wrap=True)  # Unwrapped, so that it can be pasted.

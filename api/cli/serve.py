@@ -1,0 +1,51 @@
+"""`trimtab serve` and `trimtab worker`."""
+
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from api.cli.terminal import JsonFlag, print_json, say
+from api.service import defaults
+
+
+def serve(
+    host: Annotated[str, typer.Option(help="Any address but loopback needs both keys.")] = defaults.HOST,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The API's port.")] = defaults.PORT,
+    gateway_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port of the endpoints.")
+    ] = defaults.GATEWAY_PORT,
+    no_worker: Annotated[bool, typer.Option("--no-worker", help="Leave tuning to other processes.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run the API, the gateway, the supervisor and a worker."""
+    from api.service.running import run_service
+    from store.settings import Settings
+
+    settings = Settings()
+    with (
+        suppress(KeyboardInterrupt),
+        run_service(
+            settings, host=host, port=port, gateway_port=gateway_port, worker=not no_worker
+        ) as service,
+    ):
+        service.wait_for_gateway()
+        if as_json:
+            print_json({"url": service.url, "gateway_url": service.gateway_url, "home": str(settings.home)})
+        else:
+            print(f"API        {service.url}\nEndpoints  {service.gateway_url}", flush=True)
+        say(f"Serving until Ctrl-C. Logs are in {settings.home / 'logs'}.")
+        service.keeper.check(wait_s=None)
+
+
+def worker(as_json: JsonFlag = False) -> None:
+    """Run a worker, for a service that was started with --no-worker."""
+    from api.service.running import run_worker
+    from store.settings import Settings
+
+    settings = Settings()
+    with suppress(KeyboardInterrupt), run_worker(settings) as keeper:
+        if as_json:
+            print_json({"home": str(settings.home)})
+        say(f"Working until Ctrl-C. Logs are in {settings.home / 'logs'}.")
+        keeper.check(wait_s=None)

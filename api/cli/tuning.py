@@ -1,0 +1,114 @@
+"""One tuning as the command line sees it: check, upload, submit, follow, report."""
+
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import typer
+
+from api.cli.client import NameBusyError
+from api.cli.connection import Connection, connect
+from api.cli.order import Order
+from api.cli.progress_view import showing_progress
+from api.cli.reply import stream_reply
+from api.cli.report_view import show_report, show_usage
+from api.cli.terminal import console, print_json, say
+from api.cli.traffic import save_traffic
+from api.errors import ServiceError
+from api.schemas import EndpointView, Submitted
+from api.texts import check_text
+from search_space.errors import BadInputError
+from store.settings import Settings
+from tuner.report import Report
+from tuner.submission import check
+
+INTERRUPTED = 130
+
+
+def carry_out(order: Order, *, serve: bool, as_json: bool, question: str | None = None) -> None:
+    """`question` is put to the endpoint once it is live."""
+    settings = Settings()
+    with ExitStack() as stack:
+        with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
+            traffic = _check_and_read(order, Path(scratch))
+            connection = stack.enter_context(connect(settings))
+            submitted = _submit(connection, order, traffic)
+        report = _follow(connection, submitted)
+        endpoint = connection.client.endpoint(report.endpoint)
+        _present(report, endpoint, settings, as_json)
+        if endpoint.deployment:
+            if question:
+                stream_reply(endpoint, question, settings, console(stderr=as_json))
+            _serve_or_leave(connection, serve)
+
+
+def _check_and_read(order: Order, scratch: Path) -> Path | None:
+    """Find all bad input before a service starts. Returns the traffic in the form that is uploaded."""
+    if order.text:
+        check_text(order.text, called=str(order.text))
+    placeholders = {
+        "traffic": "pending" if order.traffic else None,
+        "text": "pending" if order.text else None,
+    }
+    check(order.spec.model_copy(update=placeholders))
+    return save_traffic(order, scratch)
+
+
+def _follow(connection: Connection, submitted: Submitted) -> Report:
+    try:
+        verb = "Resuming" if submitted.resumed else "Started"
+        say(f"{verb} run {submitted.run.id} of {submitted.name}, on the service at {connection.client.url}.")
+        with showing_progress(console(stderr=True)) as show:
+            for news in connection.client.follow(submitted.run.id):
+                show(news)
+                if connection.embedded:
+                    connection.embedded.check()
+    except KeyboardInterrupt:
+        state = (
+            "Stopping; finished trials are kept" if connection.embedded else "The run goes on in the service"
+        )
+        say(f"Interrupted. {state}. The same command resumes it.")
+        raise typer.Exit(INTERRUPTED) from None
+    return connection.client.report(submitted.run.id)
+
+
+def _submit(connection: Connection, order: Order, traffic: Path | None) -> Submitted:
+    client = connection.client
+    uploads = {
+        "traffic": client.upload("traffic", traffic) if traffic else None,
+        "text": client.upload("texts", order.text) if order.text else None,
+    }
+    spec = order.spec.model_copy(update=uploads)
+    try:
+        return client.submit(spec, replace=order.replace)
+    except NameBusyError as error:
+        if not connection.embedded:  # The run may be someone else's.
+            raise BadInputError(f"{error} (`trimtab tune --replace` cancels it)") from None
+        say(f"Cancelling the unfinished run of {spec.name}, which had other options.")
+        return client.submit(spec, replace=True)
+
+
+def _present(report: Report, endpoint: EndpointView, settings: Settings, as_json: bool) -> None:
+    if report.failure and report.failure.bad_input:
+        raise BadInputError(report.failure.message)
+    if as_json:
+        print_json({**report.model_dump(mode="json"), "url": endpoint.url})
+    if report.phase != "finished":
+        raise ServiceError(
+            report.failure.message if report.failure else f"run {report.id} was {report.phase}"
+        )
+    if not as_json:
+        show_report(console(), report)
+        if endpoint.deployment:
+            show_usage(console(), endpoint, keyed=settings.gateway_key is not None)
+
+
+def _serve_or_leave(connection: Connection, serve: bool) -> None:
+    if not connection.embedded:
+        say(f"The service at {connection.client.url} keeps serving the endpoint.")
+    elif serve:
+        with suppress(KeyboardInterrupt):
+            say("Serving until Ctrl-C. Afterwards, `trimtab serve` brings the endpoint back.")
+            connection.embedded.check(wait_s=None)
+    else:
+        say("The endpoint stops with this command. `trimtab serve` brings it back.")

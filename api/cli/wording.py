@@ -1,0 +1,24 @@
+"""Numbers and knobs as they are shown."""
+
+from search_space.candidate import Knobs, KnobValue
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:.3g}"
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    return f"{minutes}:{rest:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def knob_value(value: KnobValue | None) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "default" if value is None else str(value)
+
+
+def knob_list(knobs: Knobs) -> str:
+    return " ".join(f"{name}={knob_value(value)}" for name, value in knobs.items()) or "defaults"

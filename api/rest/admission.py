@@ -1,0 +1,58 @@
+"""What a request must pass before a route sees it: the access rule and the size limit."""
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from api.rest.problems import problem
+from api.texts import TEXT_LIMIT_MIB
+from deployer.access import refusal
+
+MIB = 2**20
+BODY_LIMIT = MIB
+UPLOAD_LIMITS = {"/api/v1/traffic": 2048 * MIB, "/api/v1/texts": TEXT_LIMIT_MIB * MIB}
+
+
+class Admission:
+    def __init__(self, app: ASGIApp, key: str | None) -> None:
+        self._app = app
+        self._key = key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        headers = Headers(scope=scope)
+        if refused := self._refusal(scope["path"], headers):
+            status, reason = refused
+            challenge = {"WWW-Authenticate": "Bearer"} if status == 401 else None
+            await problem(status, reason, challenge)(scope, receive, send)
+            return
+        limit = UPLOAD_LIMITS.get(scope["path"], BODY_LIMIT)
+        await self._app(scope, _limited(receive, limit, int(headers.get("content-length", 0))), send)
+
+    def _refusal(self, path: str, headers: Headers) -> tuple[int, str] | None:
+        if self._key and path == "/healthz":
+            return None
+        return refusal(
+            host=headers.get("host"),
+            origin=headers.get("origin"),
+            authorization=headers.get("authorization"),
+            key=self._key,
+        )
+
+
+def _limited(receive: Receive, limit: int, declared: int) -> Receive:
+    """A chunked body declares no length, so bytes are counted too."""
+    received = 0
+
+    async def counting() -> Message:
+        nonlocal received
+        if declared <= limit:
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received <= limit:
+                return message
+        raise HTTPException(413, f"The body is larger than this route's limit of {limit // MIB} MiB.")
+
+    return counting

@@ -1,0 +1,1 @@
+"""The processes of a service on one machine, from start to stop."""

@@ -1,0 +1,50 @@
+"""The background thread that keeps a service's children alive."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from api.errors import ServiceError
+from api.service.children import Child, stop_all
+
+TICK_S = 0.5
+
+
+class Keeper:
+    """`on_change` gets the children's pids at the start, and again whenever they change."""
+
+    def __init__(self, children: Sequence[Child], on_change: Callable[[dict[str, int]], None]) -> None:
+        self._children = children
+        self._on_change = on_change
+        self._closing = threading.Event()
+        self._failed = threading.Event()
+        self._failure = ""
+        self._thread = threading.Thread(target=self._keep, name="keeper", daemon=True)
+
+    def check(self, wait_s: float | None = 0) -> None:
+        """Raise ServiceError if a child has been given up, now or within `wait_s`. None waits for ever."""
+        if self._failed.wait(wait_s):
+            raise ServiceError(self._failure)
+
+    def __enter__(self) -> Self:
+        self._on_change({})
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        self._thread.join()
+        stop_all(self._children)
+
+    def _keep(self) -> None:
+        told: dict[str, int] = {}
+        try:
+            while not self._closing.is_set():
+                for child in self._children:
+                    child.tend()
+                if (pids := {child.name: child.pid for child in self._children if child.pid}) != told:
+                    self._on_change(told := pids)
+                self._closing.wait(TICK_S)
+        except Exception as error:  # The main thread has to hear of it, or it would wait for ever.
+            self._failure = str(error)
+            self._failed.set()
