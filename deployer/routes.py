@@ -14,7 +14,7 @@ class Route(BaseModel):
 
 
 class RouteTable(BaseModel):
-    version: int = 0
+    version: int
     """Raised by every change."""
     routes: list[Route] = []
     unavailable: list[str] = []

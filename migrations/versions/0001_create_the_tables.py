@@ -135,4 +135,4 @@ def upgrade() -> None:
         sa.UniqueConstraint("run_id", "number", name=op.f("uq_trials_run_id")),
     )
 
-    op.bulk_insert(published_routes, [{"id": 1, "content": {}}])
+    op.bulk_insert(published_routes, [{"id": 1, "content": {"version": 0}}])

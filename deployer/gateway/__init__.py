@@ -1,0 +1,1 @@
+"""The endpoints' stable, OpenAI-compatible URL. It runs as its own process and never opens the database."""

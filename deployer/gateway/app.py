@@ -1,0 +1,87 @@
+"""The gateway's routes."""
+
+import json
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from deployer.access import refusal
+from deployer.gateway.errors import GatewayError
+from deployer.gateway.proxy import Proxy
+from deployer.gateway.router import Router
+
+MAX_BODY_BYTES = 64 * 1024 * 1024  # Room for a few images.
+
+
+def create_app(router: Router, *, key: str | None, max_body_bytes: int = MAX_BODY_BYTES) -> web.Application:
+    proxy = Proxy()
+
+    async def complete(request: web.Request) -> web.StreamResponse:
+        body = await request.read()
+        with router.route(_model_of(body)) as route:
+            return await proxy.forward(request, body, route)
+
+    async def models(_: web.Request) -> web.Response:
+        data = [
+            {"id": route.endpoint, "object": "model", "created": int(route.live_at), "owned_by": "trimtab"}
+            for route in router.table.routes
+        ]
+        return web.json_response({"object": "list", "data": data})
+
+    async def health(_: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
+
+    app = web.Application(
+        middlewares=[_shape_errors, _admit(key)],
+        client_max_size=max_body_bytes,
+        # A client's disconnect then cancels its upstream request, also before the engine's headers.
+        handler_args={"handler_cancellation": True},
+    )
+    app.cleanup_ctx.append(proxy.running)
+    app.router.add_post("/v1/chat/completions", complete)
+    app.router.add_post("/v1/completions", complete)
+    app.router.add_get("/v1/models", models)
+    app.router.add_get("/healthz", health)
+    return app
+
+
+def _model_of(body: bytes) -> str:
+    try:
+        document = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise GatewayError(400, "invalid_json", f"The body is not JSON: {error}") from error
+    model = document.get("model") if isinstance(document, dict) else None
+    if not isinstance(model, str):
+        raise GatewayError(400, "missing_model", 'The body needs "model": the name of an endpoint.')
+    return model
+
+
+@web.middleware
+async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except GatewayError as error:
+        return error.response()
+    except web.RequestPayloadError:
+        return GatewayError(400, "invalid_body", "The body does not match its stated encoding.").response()
+    except web.HTTPError as error:
+        code = error.reason.lower().replace(" ", "_")
+        return GatewayError(error.status, code, f"{request.method} {request.path}: {error.text}").response()
+
+
+def _admit(key: str | None) -> Middleware:
+    @web.middleware
+    async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+        headers = request.headers
+        refused = refusal(
+            host=headers.get("Host"),
+            origin=headers.get("Origin"),
+            authorization=headers.get("Authorization"),
+            key=key,
+        )
+        if refused is None or (key and request.path == "/healthz"):
+            return await handler(request)
+        status, reason = refused
+        raise GatewayError(status, "invalid_api_key" if status == 401 else "forbidden", reason)
+
+    return admit

@@ -1,0 +1,19 @@
+"""Failures, in the shape that OpenAI's clients understand."""
+
+from aiohttp import web
+
+HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
+
+
+class GatewayError(Exception):
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+    def response(self) -> web.Response:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        error = {"message": str(self), "type": kind, "param": None, "code": self.code}
+        return web.json_response(
+            {"error": error}, status=self.status, headers=HEADERS_BY_STATUS.get(self.status)
+        )

@@ -1,0 +1,90 @@
+"""Passing one request to an engine, and its answer back, byte for byte."""
+
+import logging
+from collections.abc import AsyncIterator, Mapping
+
+import aiohttp
+from aiohttp import web
+
+from deployer.gateway.errors import GatewayError
+from deployer.routes import Route
+
+HOP_BY_HOP = frozenset(["connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"])
+# These were addressed to the gateway, or describe the body as it was before aiohttp decoded it.
+NOT_FOR_ENGINE = HOP_BY_HOP | {
+    "authorization",
+    "content-encoding",
+    "content-length",
+    "cookie",
+    "expect",
+    "host",
+    "origin",
+    "proxy-authorization",
+}
+
+logger = logging.getLogger(__name__)
+
+
+class Proxy:
+    _pooled: aiohttp.ClientSession
+    _unpooled: aiohttp.ClientSession
+
+    async def running(self, _app: object) -> AsyncIterator[None]:
+        """An aiohttp cleanup context that holds the connections to the engines."""
+        async with _client(force_close=False) as self._pooled, _client(force_close=True) as self._unpooled:
+            yield
+
+    async def forward(self, request: web.Request, body: bytes, route: Route) -> web.StreamResponse:
+        try:
+            answer = await self._send(
+                route.url + request.path, body, _without(request.headers, NOT_FOR_ENGINE)
+            )
+        except aiohttp.ClientError as error:
+            logger.warning("%s: no answer from its engine: %s", route.endpoint, error)
+            message = f"The engine of {route.endpoint!r} did not answer."
+            raise GatewayError(502, "engine_unreachable", message) from error
+        # Leaving this block early closes the connection, which tells the engine to stop generating.
+        async with answer:
+            return await _relay(answer, request)
+
+    async def _send(self, url: str, body: bytes, headers: list[tuple[str, str]]) -> aiohttp.ClientResponse:
+        try:
+            return await self._pooled.post(url, data=body, headers=headers, allow_redirects=False)
+        except aiohttp.ClientConnectionError as error:
+            if _answer_had_begun(error):
+                raise
+        # llama-server may close a connection just as it is reused, and the pool's others may be as stale.
+        return await self._unpooled.post(url, data=body, headers=headers, allow_redirects=False)
+
+
+async def _relay(answer: aiohttp.ClientResponse, request: web.Request) -> web.StreamResponse:
+    response = web.StreamResponse(status=answer.status, headers=_without(answer.headers, HOP_BY_HOP))
+    response.headers["X-Accel-Buffering"] = "no"
+    try:
+        await response.prepare(request)
+        async for chunk in answer.content.iter_any():
+            await response.write(chunk)
+    except (aiohttp.ClientError, ConnectionError):
+        # One side broke off. An orderly end would pass half an answer off as a whole one.
+        if request.transport:
+            request.transport.close()
+    return response
+
+
+def _client(*, force_close: bool) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=force_close),
+        timeout=aiohttp.ClientTimeout(sock_connect=10),  # How long an answer may take is the client's call.
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        skip_auto_headers=["Accept-Encoding"],
+    )
+
+
+def _answer_had_begun(error: aiohttp.ClientConnectionError) -> bool:
+    # In place of a text, aiohttp attaches as much of the response's head as it had parsed.
+    return isinstance(error, aiohttp.ServerDisconnectedError) and not isinstance(error.message, str)
+
+
+def _without(headers: Mapping[str, str], names: frozenset[str]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers.items() if name.lower() not in names]
