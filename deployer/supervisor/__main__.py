@@ -12,6 +12,7 @@ from store.tables import Document
 
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("alembic").setLevel(logging.WARNING)
     settings = Settings()
 
     def prepare(recipe: Document, port: int, report: Callable[[str], None]) -> Launch:
