@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 from deployer.installs.cache import Report, cache_key, ensure_folder, is_complete
@@ -15,7 +16,11 @@ from search_space.errors import SetupError
 
 _OPTIONS = {
     "CMAKE_BUILD_TYPE": "Release",
-    "CMAKE_BUILD_RPATH_USE_ORIGIN": "ON",
+    # Libraries are found beside the programs. CMake's own search path for a build tree is absolute, and
+    # ends in an empty entry, which means the working directory.
+    "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+    "CMAKE_INSTALL_RPATH": "@loader_path" if sys.platform == "darwin" else "$ORIGIN",
+    "CMAKE_INSTALL_RPATH_USE_LINK_PATH": "ON",
     "GGML_NATIVE": "ON",
     "LLAMA_BUILD_COMMIT": LLAMA_COMMIT,
     "LLAMA_ALL_WARNINGS": "OFF",

@@ -36,9 +36,8 @@ async def install(prefix: Path, cache: Path, as_of: datetime, specs: list[str]) 
         if record.sha256 is None:
             raise ValueError(f"the channel gives no SHA-256 for {record.file_name}")
         print(record.file_name, record.sha256.hex(), flush=True)
-    await rattler.install(
-        records, prefix, cache_dir=cache / "packages", client=client, reporter=_PrintProgress(len(records))
-    )
+    reporter = _PrintProgress(len(records))  # type: ignore[abstract]  # The other callbacks are optional.
+    await rattler.install(records, prefix, cache_dir=cache / "packages", client=client, reporter=reporter)
 
 
 if __name__ == "__main__":

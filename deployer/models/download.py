@@ -29,7 +29,7 @@ def _fetch(pinned: PinnedModel, file: SourceFile, report: Report, scratch: Path)
     class Bar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             counts = {name: options[name] for name in ("total", "initial") if name in options}
-            super().__init__(**counts, file=io.StringIO(), disable=False)
+            super().__init__(**counts, file=io.StringIO(), disable=False)  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
