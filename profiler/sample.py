@@ -25,7 +25,10 @@ class Sample(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     load: float | None = None
+    """Requests a second that were offered, at the assumed pace."""
+    asked_load: float | None = None
     seed: int = 0
+    """With `asked_load`, it chooses the same sessions again."""
     window_s: float
     requests: int
     failed: int = 0
@@ -73,7 +76,7 @@ class Sample(BaseModel):
         return self.readings.foreign_work
 
 
-def summarize(replay: Replay, readings: Readings | None = None, seed: int = 0) -> Sample:
+def summarize(replay: Replay, readings: Readings | None = None) -> Sample:
     due = [record for record in replay.records if replay.in_window(record.due)]
     done = [record for record in due if record.succeeded]
     errors = [record.error for record in due if record.error]
@@ -93,7 +96,6 @@ def summarize(replay: Replay, readings: Readings | None = None, seed: int = 0) -
     lost = sum(max(0.0, r.reusable * r.input_tokens - (r.cached_tokens or 0)) for r in done)
     return Sample(
         load=replay.plan.load,
-        seed=seed,
         window_s=window_s,
         requests=len(due),
         failed=len(errors),

@@ -1,0 +1,75 @@
+"""The table of before and after."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+
+from profiler.distribution import Distribution
+from profiler.sample import Sample
+from profiler.slo import Latency
+from tuner.decision import at_equal_load
+from tuner.goals import Goal
+from tuner.records import Reading, Round
+from tuner.report import Figure
+
+_ALWAYS_SHOWN: tuple[tuple[Latency, float], ...] = (("ttft", 50), ("tpot", 50), ("e2e", 50), ("e2e", 90))
+
+
+def confirmed_figures(goal: Goal, rounds: Sequence[Round]) -> Iterator[Figure]:
+    before, after = ([r.readings[arm] for r in rounds] for arm in ("incumbent", "finalist"))
+    note = f"geometric mean of {len(rounds)} launches each"
+    if not all(reading.speed for reading in (*before, *after)):
+        note = "geometric mean of the launches that met the SLO"
+    elif not all(reading.settled for reading in (*before, *after)):
+        note += "; a lower bound, since some never reached the SLO's edge"
+    yield Figure(
+        name=goal.figure, unit=goal.unit, before=_value(goal, before), after=_value(goal, after), note=note
+    )
+    for saturated in (r.saturated for r in rounds if r.saturated.keys() >= {"incumbent", "finalist"}):
+        yield Figure(
+            name="saturated throughput",
+            unit="tokens/s",
+            before=saturated["incumbent"].tokens_per_s,
+            after=saturated["finalist"].tokens_per_s,
+            note="one short replay at twice the load of capacity, whatever the SLO",
+        )
+    pairs = at_equal_load(rounds)
+    yield from _latency_figures(goal, [b for b, _ in pairs], [a for _, a in pairs], "at equal load")
+
+
+def baseline_figures(goal: Goal, reading: Reading) -> Iterator[Figure]:
+    note = "one launch" if reading.speed else "the SLO was not met"
+    yield Figure(name=goal.figure, unit=goal.unit, before=_value(goal, [reading]), after=None, note=note)
+    yield from _latency_figures(goal, [goal.hardest(reading)], [], "at its limit" if reading.load else "")
+
+
+def _value(goal: Goal, readings: Sequence[Reading]) -> float | None:
+    speeds = [reading.speed for reading in readings if reading.speed]
+    return goal.value(statistics.geometric_mean(speeds)) if speeds else None
+
+
+def _latency_figures(
+    goal: Goal, before: Sequence[Sample], after: Sequence[Sample], where: str
+) -> Iterator[Figure]:
+    terms = [(term.metric, term.percentile) for term in goal.protocol.slo.terms if term.percentile]
+    for metric, percent in sorted(
+        {*_ALWAYS_SHOWN, *terms}, key=lambda row: (row[0] == "e2e", row[0] != "ttft", row)
+    ):
+        sides = [Distribution.pooled(s.latencies[metric] for s in side) for side in (before, after)]  # type: ignore[index]
+        values = [side.percentile(percent) if side.resolves(percent) else None for side in sides]
+        note = where
+        if small := [side.size for side in sides[: 2 if after else 1] if not side.resolves(percent)]:
+            note = f"unresolved: a sample of {min(small)}"
+        elif math.inf in values:
+            note = "falls on a request that failed or never ended"
+        old, new = (None if value is None or math.isinf(value) else value * 1000 for value in values)
+        yield Figure(name=f"{metric} p{percent:g}", unit="ms", before=old, after=new, note=note)
+    old, new = (_hit_percent(side) for side in (before, after))
+    yield Figure(name="prompt tokens from cache", unit="%", before=old, after=new, note=where)
+
+
+def _hit_percent(samples: Sequence[Sample]) -> float | None:
+    reporting = [sample for sample in samples if sample.cached_tokens is not None and sample.input_tokens]
+    if not reporting:
+        return None
+    return 100 * sum(s.cached_tokens or 0 for s in reporting) / sum(s.input_tokens for s in reporting)

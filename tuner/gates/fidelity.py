@@ -1,0 +1,162 @@
+"""The fidelity gate: does a candidate predict the same tokens as the reference?"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, TypeAdapter
+
+from profiler.concurrency import together
+from profiler.replay.client import Body, Client, ServerError
+from tuner.report import GateResult, GateVerdict
+
+TOKENS = 32
+TOP = 10
+AT_ONCE = 4
+FEWEST_POSITIONS = 100
+_WAVE = 8
+_CLEAR_SIGMAS = 3.0
+_TINY = 1e-9
+
+
+class Step(BaseModel):
+    """One generated token. Tokens are named by their bytes, which every engine agrees on."""
+
+    model_config = ConfigDict(frozen=True)
+
+    token: str
+    top: dict[str, float]
+    """Log-probabilities of the likeliest tokens; empty if the engine gave none for this one."""
+
+
+class Answer(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    prompt: Body
+    steps: list[Step]
+
+
+REFERENCE = TypeAdapter(list[Answer])
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_kl: float
+    min_agreement: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    positions: int = 0
+    divergence: float = 0.0
+    differed: bool = False
+    unscored: int = 0
+
+
+async def ask(client: Client, prompts: Sequence[Body]) -> list[Answer]:
+    """Greedy answers, several at a time, since batching is among the things that can go wrong."""
+
+    async def one(prompt: Body) -> Answer:
+        greedy = {"temperature": 0, "max_tokens": TOKENS, "logprobs": True, "top_logprobs": TOP}
+        choice = (await client.complete(prompt | greedy))["choices"][0]
+        entries = (choice.get("logprobs") or {}).get("content") or []
+        return Answer(prompt=prompt, steps=[_step(entry) for entry in entries])
+
+    return await together(map(one, prompts), limit=AT_ONCE)
+
+
+async def check(client: Client, reference: Sequence[Answer], limits: Limits, *, whole: bool) -> GateResult:
+    """Unless `whole`, it stops as soon as the verdict is beyond doubt."""
+    comparisons: list[Comparison] = []
+    wave = len(reference) if whole else _WAVE
+    for start in range(0, len(reference), wave):
+        expected = reference[start : start + wave]
+        try:
+            answers = await ask(client, [answer.prompt for answer in expected])
+        except ServerError as error:
+            summary = f"it refused a prompt that the reference answered: {error}"
+            return GateResult(gate="fidelity", verdict="failed", summary=summary)
+        comparisons += [compare(a.steps, b.steps) for a, b in zip(expected, answers, strict=True)]
+        if _is_clear(comparisons, limits):
+            break
+    return judge(comparisons, limits)
+
+
+def compare(reference: Sequence[Step], candidate: Sequence[Step]) -> Comparison:
+    """Up to and including the first differing token; after it the two have different contexts."""
+    divergence, unscored = 0.0, 0
+    for position, (ours, theirs) in enumerate(zip(reference, candidate, strict=False), start=1):
+        divergence += kl(ours.top, theirs.top) if theirs.top else _regret(ours, theirs.token)
+        unscored += not theirs.top
+        if ours.token != theirs.token:
+            return Comparison(position, divergence, differed=True, unscored=unscored)
+    one_stopped = len(reference) != len(candidate)
+    return Comparison(min(len(reference), len(candidate)) + one_stopped, divergence, one_stopped, unscored)
+
+
+def kl(reference: dict[str, float], candidate: dict[str, float]) -> float:
+    """Over the top tokens that both list, with all other mass as one bucket."""
+    shared = [
+        (math.exp(reference[token]), math.exp(candidate[token])) for token in reference if token in candidate
+    ]
+    rest = (1 - sum(p for p, _ in shared), 1 - sum(q for _, q in shared))
+    pairs = [(max(p, _TINY), max(q, _TINY)) for p, q in (*shared, rest)]
+    return max(0.0, sum(p * math.log(p / q) for p, q in pairs))
+
+
+def judge(comparisons: Sequence[Comparison], limits: Limits) -> GateResult:
+    positions = sum(c.positions for c in comparisons)
+    differed = sum(c.differed for c in comparisons)
+    mean_kl = sum(c.divergence for c in comparisons) / max(1, positions)
+    agreement = 1 - differed / max(1, positions)
+    verdict: GateVerdict = (
+        "passed" if mean_kl <= limits.max_kl and agreement >= limits.min_agreement else "failed"
+    )
+    summary = (
+        f"mean KL {mean_kl:.4f} (limit {limits.max_kl:g}), top-1 agreement {agreement:.3f} "
+        f"(at least {limits.min_agreement:g}), on {positions} tokens of {len(comparisons)} prompts"
+    )
+    if unscored := sum(c.unscored for c in comparisons):
+        summary += f"; {unscored} came without log-probabilities and were scored on the reference's"
+    if positions < FEWEST_POSITIONS and (verdict == "passed" or not _is_clear(comparisons, limits)):
+        verdict, summary = "inconclusive", f"too few tokens to judge: {summary}"
+    evidence = {"mean_kl": mean_kl, "agreement": agreement, "tokens": positions, "prompts": len(comparisons)}
+    return GateResult(gate="fidelity", verdict=verdict, summary=summary, evidence=evidence)
+
+
+def _is_clear(comparisons: Sequence[Comparison], limits: Limits) -> bool:
+    positions = np.array([c.positions for c in comparisons])
+    if (total := int(positions.sum())) == 0 or len(comparisons) < _WAVE:
+        return False
+    # Tokens of one prompt go wrong together, so the prompt is the unit of the error.
+    divergences = np.array([c.divergence for c in comparisons])
+    mean_kl = divergences.sum() / total
+    kl_margin = _CLEAR_SIGMAS * np.linalg.norm(divergences - mean_kl * positions) / total
+    differed, allowed = sum(c.differed for c in comparisons), (1 - limits.min_agreement) * total
+    margin = _CLEAR_SIGMAS * math.sqrt(allowed)
+    if mean_kl - kl_margin > limits.max_kl or differed > allowed + margin:
+        return True
+    return bool(
+        total >= FEWEST_POSITIONS and mean_kl + kl_margin < limits.max_kl and differed < allowed - margin
+    )
+
+
+def _regret(reference: Step, token: str) -> float:
+    """How much less likely the reference finds this token than its own. Stands in for KL."""
+    if token == reference.token or not reference.top:
+        return 0.0
+    return max(reference.top.values()) - reference.top.get(token, min(reference.top.values()))
+
+
+def _step(entry: Body) -> Step:
+    top: dict[str, float] = {}
+    for rival in entry.get("top_logprobs") or []:
+        if rival.get("logprob") is not None:
+            # Special tokens all have empty text; their mass is added up.
+            top[_name(rival)] = float(np.logaddexp(top.get(_name(rival), -math.inf), rival["logprob"]))
+    return Step(token=_name(entry), top=top)
+
+
+def _name(entry: Body) -> str:
+    return bytes(entry.get("bytes") or entry["token"].encode()).hex()

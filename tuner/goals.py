@@ -1,0 +1,125 @@
+"""The objectives: how a launch is measured for each, and what its figure means."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from profiler.capacity import bracket, capacity, search_loads
+from profiler.replay.planner import Window
+from profiler.sample import Sample
+from tuner.records import Protocol, Reading, Setup
+from tuner.rig import Stand
+from tuner.spec import Objective
+
+MOST_WINDOWS = 8
+_FEWEST_SINGLE_REQUESTS = 4
+_PRESSURE_WEIGHT = 0.3
+
+
+@dataclass(frozen=True)
+class Goal(ABC):
+    setup: Setup
+    protocol: Protocol
+
+    figure: ClassVar[str]
+    unit: ClassVar[str]
+    windows_per_launch: ClassVar[float]
+    """What a launch typically needs, for planning."""
+
+    @abstractmethod
+    def first_load(self) -> float | None: ...
+
+    @abstractmethod
+    async def complete(self, stand: Stand, first: Sample, window_s: float) -> Reading:
+        """Measures whatever else is needed after the first replay."""
+
+    @abstractmethod
+    def merit(self, sample: Sample) -> float:
+        """Ranks two candidates on one and the same replay. It is never reported."""
+
+    @abstractmethod
+    def value(self, speed: float) -> float:
+        """A speed in the unit that users see."""
+
+    def hardest(self, reading: Reading) -> Sample:
+        """The replay that shows its limit, and on which a challenger has to beat it."""
+        return reading.samples[0]
+
+    async def play(self, stand: Stand, load: float | None, window_s: float, seed: int) -> Sample:
+        protocol, whole_tasks = self.protocol, self.protocol.slo.has("task")
+        if load is None:
+            requests = max(_FEWEST_SINGLE_REQUESTS, round(window_s / protocol.unloaded_s))
+            sample = await stand.play(lambda planner: planner.single(requests, seed, whole_tasks=whole_tasks))
+        else:
+            window = Window(window_s, protocol.pace_s, protocol.drain_s, whole_tasks)
+            sample = await stand.play(lambda planner: planner.steady(load, window, seed))
+        return sample.model_copy(update={"asked_load": load, "seed": seed})
+
+
+class Throughput(Goal):
+    figure = "capacity"
+    unit = "tokens/s"
+    windows_per_launch = 2.6
+
+    def first_load(self) -> float:
+        # Batching gives more than the one request at a time that was measured.
+        return (1.0 if self.setup.target.device.accelerator == "cpu" else 4.0) / self.protocol.unloaded_s
+
+    async def complete(self, stand: Stand, first: Sample, window_s: float) -> Reading:
+        seed = first.seed
+
+        async def play(load: float) -> Sample:
+            nonlocal seed
+            # Built prompts get new text each time, so the same sessions can serve at every load.
+            seed += stand.script.has_recorded_text
+            return await self.play(stand, load, window_s, seed)
+
+        samples = await search_loads(play, first, self.protocol.slo, MOST_WINDOWS)
+        found = capacity(samples, self.protocol.slo)
+        speed = found.tokens_per_s / self.setup.target.device.count if found.tokens_per_s else None
+        return Reading(samples=samples, speed=speed, load=found.load, settled=found.settled)
+
+    def merit(self, sample: Sample) -> float:
+        return float(max(sample.tokens_per_s, 1e-6) * sample.pressure(self.protocol.slo) ** -_PRESSURE_WEIGHT)
+
+    def value(self, speed: float) -> float:
+        return speed
+
+    def hardest(self, reading: Reading) -> Sample:
+        met, missed = bracket(reading.samples, self.protocol.slo)
+        return missed or met or reading.samples[0]
+
+
+class Cost(Throughput):
+    figure = "cost at capacity"
+    unit = "$/M tokens"
+
+    def value(self, speed: float) -> float:
+        assert self.setup.price_per_hour is not None
+        return self.setup.price_per_hour / 3600 / (speed * self.setup.target.device.count) * 1e6
+
+
+class Latency(Goal):
+    figure = "time that a task waits for the model"
+    unit = "s"
+    windows_per_launch = 1.0
+
+    def first_load(self) -> float | None:
+        return self.protocol.recorded_load
+
+    async def complete(self, stand: Stand, first: Sample, window_s: float) -> Reading:
+        request_s = first.latencies["e2e"].mean()
+        met = first.pressure(self.protocol.slo) <= 1
+        return Reading(samples=[first], speed=1 / request_s if request_s and met else None)
+
+    def merit(self, sample: Sample) -> float:
+        times = sample.latencies["e2e"]
+        if not times.values:
+            return 1e-9
+        return (times.count / times.size) ** 4 * len(times.values) / sum(times.values)
+
+    def value(self, speed: float) -> float:
+        return self.setup.turns_per_task / speed
+
+
+GOALS: dict[Objective, type[Goal]] = {"throughput": Throughput, "latency": Latency, "cost": Cost}

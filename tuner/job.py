@@ -1,0 +1,108 @@
+"""What a step works with while it holds its lease."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from sqlalchemy.orm import Session
+
+from deployer.recipe import Recipe
+from profiler.replay.script import Script
+from search_space.hardware import Device
+from store.blobs import Blobs
+from store.jobs import Lease, enqueue
+from store.settings import Settings
+from store.tables import Event, Run
+from tuner.budget import OVERRUN
+from tuner.gates.fidelity import REFERENCE, Answer, Limits
+from tuner.goals import GOALS, Goal
+from tuner.records import Baseline, RunState, Setup
+from tuner.rig import Rig
+from tuner.scripts import load_script
+
+TIMED_PHASES = ("baseline", "search", "confirm")
+
+
+class Job:
+    def __init__(self, lease: Lease, settings: Settings) -> None:
+        self.lease, self.settings = lease, settings
+        with lease.db.read() as session:
+            self.state = RunState.load(session, lease.run_id)
+        self.spec = self.state.spec
+        self.limits = Limits(self.spec.max_kl, self.spec.min_agreement)
+        self._spent_s, self._ticked = self.state.row.spent_s, time.monotonic()
+        self.clock_runs = True
+
+    @property
+    def setup(self) -> Setup:
+        assert self.state.setup is not None
+        return self.state.setup
+
+    @property
+    def baseline(self) -> Baseline:
+        assert self.state.baseline is not None
+        return self.state.baseline
+
+    @property
+    def goal(self) -> Goal:
+        return GOALS[self.spec.goal](self.setup, self.baseline.protocol)
+
+    @cached_property
+    def rig(self) -> Rig:
+        return self.rig_for(self.setup.stock, self.setup.target.device)
+
+    def rig_for(self, stock: Recipe, device: Device) -> Rig:
+        logs = self.settings.home / "logs" / "runs" / self.lease.run_id
+        return Rig(self.settings, stock, device, logs, self.say, self.announce)
+
+    def scripts(self) -> tuple[Script, Script]:
+        """The sessions to search on, and those held out."""
+        return load_script(self.lease.db, self.settings, self.spec, self.setup.target.context).split(
+            self.spec.seed
+        )
+
+    def reference(self) -> list[Answer]:
+        return REFERENCE.validate_json(Blobs(self.settings).path(self.baseline.reference_blob).read_bytes())
+
+    def left_s(self) -> float:
+        return self.spec.budget - self._spent_s - (time.monotonic() - self._ticked)
+
+    def until_cut_off_s(self) -> float:
+        return self.left_s() + (OVERRUN - 1) * self.spec.budget
+
+    def say(self, activity: str) -> None:
+        with self.write() as (_, run):
+            run.activity = activity
+
+    def announce(self, message: str) -> None:
+        with self.write() as (session, run):
+            add_event(session, run, message)
+
+    @contextmanager
+    def write(self) -> Iterator[tuple[Session, Run]]:
+        """A transaction that counts only while the lease is ours, and renews it."""
+        with self.lease.write() as session:
+            yield session, self._tick(session)
+
+    @contextmanager
+    def finish(self) -> Iterator[tuple[Session, Run]]:
+        """The job's last transaction. Its result and the step after it are stored together or not at all."""
+        with self.lease.finish() as session:
+            yield session, self._tick(session)
+            if self.lease.kind != "advance":
+                enqueue(session, self.lease.run_id, "advance", self.lease.job_id)
+
+    def _tick(self, session: Session) -> Run:
+        """Charges the budget. A long silence means that nobody worked on the run, and is not charged."""
+        run, now = session.get_one(Run, self.lease.run_id), time.time()
+        gap = now - (run.ticked_at or 0.0)
+        if self.clock_runs and run.phase in TIMED_PHASES and 0 < gap < self.settings.lease_s:
+            run.spent_s += gap
+        run.ticked_at = now
+        self._spent_s, self._ticked = run.spent_s, time.monotonic()
+        return run
+
+
+def add_event(session: Session, run: Run, message: str) -> None:
+    session.add(Event(run_id=run.id, message=message))

@@ -1,0 +1,197 @@
+"""What each step of a run leaves in the database for the next."""
+
+from dataclasses import dataclass
+from typing import Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from deployer.models import PinnedModel
+from deployer.recipe import Recipe
+from profiler.diagnosis import Diagnosis
+from profiler.sample import Sample
+from profiler.slo import Slo
+from search_space.candidate import Candidate
+from search_space.engines.base import Target
+from store.tables import Document, Run, Trial
+from tuner.report import Gain, GateResult, Outcome, TrialStatus
+from tuner.spec import TuneSpec
+
+Arm = Literal["incumbent", "finalist", "stock"]
+M = TypeVar("M", bound=BaseModel)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Models(Record):
+    model: PinnedModel
+    draft: PinnedModel | None = None
+
+
+class Setup(Record):
+    target: Target
+    stock: Recipe
+    incumbent: Candidate
+    commands: dict[Arm, str]
+    held: tuple[str, ...]
+    """Knobs whose effect this traffic cannot show. They stay as the incumbent has them."""
+    turns_per_task: float
+    price_per_hour: float | None
+    notes: tuple[str, ...]
+
+
+class Protocol(Record):
+    """How every candidate of a run is measured. It is fixed on stock, before any is tried."""
+
+    slo: Slo
+    unloaded_s: float
+    """Stock's mean time for one request on an idle server."""
+    drain_s: float
+    recorded_load: float | None
+    """The load for the latency objective; None for one request at a time."""
+
+    @property
+    def pace_s(self) -> float:
+        return 2 * self.unloaded_s
+
+
+class Reading(Record):
+    """One launch, measured for the run's objective."""
+
+    samples: list[Sample]
+    speed: float | None
+    """Higher is better; None if the SLO was not met."""
+    load: float | None = None
+    settled: bool = True
+    """If not, the SLO's edge was not found, and the true speed may be higher."""
+
+
+class Schedule(Record):
+    pairs: int
+    search_window_s: float
+    confirm_window_s: float
+    confirm_s: float
+    """The time set aside for the confirmation."""
+    trial_s: float
+    """The least that a trial takes."""
+
+
+class Baseline(Record):
+    protocol: Protocol
+    unloaded: Sample
+    reading: Reading
+    noisy: bool
+    reference_blob: str
+    noise_floor: GateResult
+    diagnosis: Diagnosis
+    schedule: Schedule
+
+
+class TrialResult(Record):
+    status: TrialStatus
+    reason: str = ""
+    score: float | None = None
+    """An estimate of its speed over the incumbent's. It only ranks trials."""
+    pressure: float | None = None
+    reading: Reading | None = None
+    gate: GateResult | None = None
+    command: str = ""
+    noisy: bool = False
+    duration_s: float = 0.0
+
+
+class Round(Record):
+    """One fresh launch of each arm, on the same held-out sessions."""
+
+    readings: dict[Arm, Reading]
+    saturated: dict[Arm, Sample] = {}
+    window_s: float
+    duration_s: float
+    noisy: bool = False
+
+
+class Confirmation(Record):
+    finalist: int
+    """The trial's number."""
+    pairs: int
+    rounds: list[Round] = []
+    gate: GateResult | None = None
+    broken_off: str | None = None
+
+    @property
+    def ended(self) -> bool:
+        gate_blocks = self.gate is not None and self.gate.verdict != "passed"
+        return len(self.rounds) >= self.pairs or self.broken_off is not None or gate_blocks
+
+
+class Verdict(Record):
+    outcome: Outcome
+    reason: str
+    gain: Gain | None = None
+    gain_over_stock: Gain | None = None
+
+
+@dataclass(frozen=True)
+class Tried:
+    number: int
+    candidate: Candidate
+    result: TrialResult | None
+
+
+@dataclass(frozen=True)
+class RunState:
+    """A run's row and its trials, with their documents validated."""
+
+    row: Run
+    spec: TuneSpec
+    models: Models
+    setup: Setup | None
+    baseline: Baseline | None
+    trials: list[Tried]
+    confirmation: Confirmation | None
+    verdict: Verdict | None
+
+    @classmethod
+    def load(cls, session: Session, run_id: str) -> Self:
+        if (run := session.get(Run, run_id)) is None:
+            raise LookupError(f"there is no run {run_id!r}")
+        trials = session.scalars(select(Trial).filter_by(run_id=run_id).order_by(Trial.number))
+        return cls(
+            row=run,
+            spec=TuneSpec.model_validate(run.spec),
+            models=Models.model_validate(run.pinned_model),
+            setup=_read(Setup, run.setup),
+            baseline=_read(Baseline, run.baseline),
+            trials=[
+                Tried(t.number, Candidate.model_validate(t.candidate), _read(TrialResult, t.result))
+                for t in trials
+            ],
+            confirmation=_read(Confirmation, run.confirmation),
+            verdict=_read(Verdict, run.verdict),
+        )
+
+    def trial(self, number: int) -> Tried:
+        return next(trial for trial in self.trials if trial.number == number)
+
+    def leader(self) -> Tried | None:
+        """The best trial that passed the gate; None while that is the incumbent."""
+        if self.baseline is None:
+            return None
+        best, rank = None, (self.baseline.reading.speed is not None, 1.0)
+        for trial in self.trials:
+            if (result := trial.result) and result.status in ("passed", "slo_unmet") and result.score:
+                own = (result.status == "passed", result.score)
+                if own > rank:
+                    best, rank = trial, own
+        return best
+
+
+def document(model: BaseModel) -> Document:
+    return model.model_dump(mode="json")
+
+
+def _read(kind: type[M], stored: Document | None) -> M | None:
+    return None if stored is None else kind.model_validate(stored)

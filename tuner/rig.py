@@ -1,0 +1,192 @@
+"""Launching a candidate to measure it."""
+
+import asyncio
+import contextlib
+import shlex
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from filelock import Timeout
+
+from deployer.processes import GuardedProcess, StartupError, device_lock, free_port, wait_until_ready
+from deployer.recipe import Recipe
+from profiler.meters import Meters
+from profiler.replay.client import Client, ServerError
+from profiler.replay.fillers import OutOfTextError
+from profiler.replay.measure import measure
+from profiler.replay.plan import Plan
+from profiler.replay.planner import Planner
+from profiler.replay.prompts import Prompter
+from profiler.replay.script import Script
+from profiler.sample import Sample, summarize
+from search_space.candidate import Candidate
+from search_space.engines import get_engine
+from search_space.engines.base import FailureClass
+from search_space.hardware import Device
+from store.settings import Settings
+
+T = TypeVar("T")
+MOST_VOIDS = 2
+SHOWN_PORT = 8080
+_WARM_UP = {"messages": [{"role": "user", "content": "Count from one to ten."}], "max_tokens": 4}
+
+
+class EngineError(Exception):
+    """The engine did not start, or died. The message holds its own words."""
+
+    def __init__(self, kind: FailureClass, what: str, log: str) -> None:
+        lines = [line for line in log.splitlines() if line.strip()]
+        errors = [line for line in lines if "error" in line.lower() or "fail" in line.lower()]
+        super().__init__("\n".join([f"{what} ({kind.replace('_', ' ')})", *(errors or lines)[-4:]]))
+        self.kind = kind
+
+
+class _VoidError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Measured(Generic[T]):
+    value: T
+    noisy: bool
+
+
+@dataclass
+class Rig:
+    settings: Settings
+    stock: Recipe
+    device: Device
+    log_folder: Path
+    say: Callable[[str], None]
+    """Tells what is being done now."""
+    announce: Callable[[str], None]
+    """Tells something that is worth keeping."""
+    launches_s: list[float] = field(default_factory=list)
+    overheads_s: list[float] = field(default_factory=list)
+    """For each replay, the time that it took outside its window."""
+
+    def recipe(self, candidate: Candidate) -> Recipe:
+        return self.stock.model_copy(update={"candidate": candidate})
+
+    def command(self, candidate: Candidate) -> str:
+        return shlex.join(
+            self.recipe(candidate).launch(self.settings, port=SHOWN_PORT, report=self.say).command
+        )
+
+    @contextlib.asynccontextmanager
+    async def holding_device(self) -> AsyncIterator[None]:
+        """The database's lease keeps out this service's workers; these locks keep out other homes'."""
+        with contextlib.ExitStack() as locks:
+            for unit in self.device.units:
+                while True:
+                    try:
+                        locks.enter_context(device_lock(unit).acquire(blocking=False))
+                        break
+                    except Timeout:
+                        self.say(f"waiting for {unit}, which another Trimtab on this machine is measuring on")
+                        await asyncio.sleep(1)
+            yield
+
+    async def run(
+        self,
+        label: str,
+        candidate: Candidate,
+        script: Script,
+        work: Callable[["Stand"], Awaitable[T]],
+        *,
+        may_repeat: Callable[[], bool] = lambda: True,
+    ) -> Measured[T]:
+        """Does `work` on a fresh launch. If that is disturbed it is void, and is done again on another."""
+        voids = 0
+        while True:
+            stand = Stand(self, label, candidate, script, voidable=voids < MOST_VOIDS and may_repeat())
+            try:
+                await stand.start()
+                return Measured(await work(stand), stand.noisy)
+            except _VoidError as void:
+                voids += 1
+                self.announce(f"{label} is void and runs again: {void}")
+            except ServerError as error:
+                raise stand.failure(f"the engine refused a request: {error}") from error
+            finally:
+                await stand.stop()
+
+
+class Stand:
+    """One candidate's engine, running."""
+
+    client: Client
+
+    def __init__(self, rig: Rig, label: str, candidate: Candidate, script: Script, *, voidable: bool) -> None:
+        self.script, self.noisy = script, False
+        self._rig, self._label, self._candidate, self._voidable = rig, label, candidate, voidable
+        self._engine = get_engine(candidate.engine)
+        self._running = contextlib.AsyncExitStack()
+
+    def say(self, activity: str) -> None:
+        self._rig.say(f"{self._label}: {activity}")
+
+    async def start(self) -> None:
+        rig, port = self._rig, free_port()
+        self.say("launching")
+        launch = rig.recipe(self._candidate).launch(rig.settings, port=port, report=self.say)
+        began, url = time.monotonic(), f"http://127.0.0.1:{port}"
+        log = rig.log_folder / f"{'-'.join(self._label.replace(',', '').lower().split())}.log"
+        self._process = self._running.enter_context(GuardedProcess(launch.command, log=log, env=launch.env))
+        try:
+            await wait_until_ready(self._process, url + launch.ready_path)
+        except StartupError as error:
+            raise self.failure(str(error), hung=error.hung) from error
+        self.client = await self._running.enter_async_context(Client(url, rig.stock.name))
+        await self.client.complete(_WARM_UP)
+        self._prompter = await Prompter.calibrated(self.script, self.client)
+        self._planner, self._fresh = Planner(self.script), True
+        rig.launches_s.append(time.monotonic() - began)
+
+    async def stop(self) -> None:
+        await self._running.aclose()
+
+    def failure(self, what: str, *, hung: bool = False) -> EngineError:
+        log = self._process.log_tail(60)
+        if hung:
+            return EngineError("hang", what, log)
+        # The kernel's out-of-memory killer leaves no line in the engine's log.
+        return EngineError(
+            "out_of_memory" if self._process.poll() == -9 else self._engine.classify(log), what, log
+        )
+
+    async def play(self, choose: Callable[[Planner], Plan]) -> Sample:
+        try:
+            return await self._play(choose(self._planner))
+        except OutOfTextError:
+            if self._fresh:
+                raise
+        # Caches and drafters remember, and only a new process forgets everything.
+        await self.stop()
+        await self.start()
+        return await self._play(choose(self._planner))
+
+    async def _play(self, plan: Plan) -> Sample:
+        self.say(
+            "replaying one request at a time"
+            if plan.load is None
+            else f"replaying {plan.load:.3g} requests/s"
+        )
+        on_gpu = self._rig.device.accelerator != "cpu"
+        meters = Meters(
+            self.client, self._engine.metric_names, local=True, on_gpu=on_gpu, engine_pid=self._process.pid
+        )
+        began = time.monotonic()
+        sample = summarize(*await measure(self.client, self._prompter, plan, meters))
+        self._fresh = False
+        self._rig.overheads_s.append(time.monotonic() - began - sample.window_s)
+        if (status := self._process.poll()) is not None:
+            raise self.failure(f"the engine ended with status {status} under load")
+        if disturbance := sample.disturbance():
+            if self._voidable:
+                raise _VoidError(disturbance)
+            self.noisy = True
+        return sample

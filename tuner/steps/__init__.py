@@ -1,0 +1,1 @@
+"""The jobs that a run is made of, one file each."""

@@ -1,0 +1,116 @@
+"""Deciding what a run does next, from nothing but what is stored."""
+
+import time
+
+from sqlalchemy.orm import Session
+
+from profiler.slo import format_seconds
+from search_space.candidate import Candidate
+from search_space.engines import get_engine
+from store.jobs import enqueue
+from store.tables import Run, Trial
+from tuner.decision import decide
+from tuner.job import Job, add_event
+from tuner.records import Confirmation, TrialResult, Verdict, document
+from tuner.report import ENDED, Phase
+from tuner.search import Search
+
+
+async def advance(job: Job) -> None:
+    state = job.state
+    searching = state.baseline and not state.confirmation and not state.verdict
+    proposal = _propose(job) if searching else None  # Optuna takes its time, so not inside the transaction.
+    with job.finish() as (session, run):
+        if run.phase in ENDED:
+            return
+        if state.setup is None:
+            _start(session, run, "prepare")
+        elif state.verdict:
+            _start(session, run, "deploy")
+        elif state.baseline is None:
+            _start(session, run, "baseline")
+        elif state.confirmation:
+            if state.confirmation.ended:
+                _conclude(session, run, decide(state.confirmation, job.spec, state.baseline.protocol.slo))
+        elif any(trial.result is None for trial in state.trials):
+            return
+        elif proposal:
+            _start_trial(job, session, run, proposal)
+        else:
+            _end_search(job, session, run)
+
+
+def _propose(job: Job) -> Candidate | None:
+    state, baseline = job.state, job.baseline
+    enough = job.spec.max_trials is not None and len(state.trials) >= job.spec.max_trials
+    in_time = job.left_s() - baseline.schedule.confirm_s >= baseline.schedule.trial_s
+    if enough or not in_time or baseline.noise_floor.verdict != "passed":
+        return None
+    leader = state.leader()
+    return Search(
+        setup=job.setup,
+        trials=state.trials,
+        leader=leader.candidate if leader else job.setup.incumbent,
+        concurrency=job.goal.hardest(baseline.reading).in_flight,
+        remedies=baseline.diagnosis.knobs,
+        incumbent_pressure=min(sample.pressure(baseline.protocol.slo) for sample in baseline.reading.samples),
+        seed=job.spec.seed,
+    ).propose()
+
+
+def _start(session: Session, run: Run, phase: Phase) -> None:
+    run.phase, run.activity = phase, "waiting for a worker"
+    enqueue(session, run.id, phase)
+
+
+def _start_trial(job: Job, session: Session, run: Run, candidate: Candidate) -> None:
+    trial = Trial(run_id=run.id, number=len(job.state.trials) + 1, candidate=document(candidate))
+    session.add(trial)
+    run.phase, run.activity = "search", "waiting for a worker"
+    if misfit := get_engine(candidate.engine).misfit(candidate, job.setup.target):
+        trial.result = document(TrialResult(status="unfit", reason=f"not launched: {misfit}"))
+        trial.finished_at = time.time()
+        enqueue(session, run.id, "advance", job.lease.job_id)
+    else:
+        enqueue(session, run.id, "trial", str(trial.number))
+
+
+def _end_search(job: Job, session: Session, run: Run) -> None:
+    leader, baseline = job.state.leader(), job.baseline
+    if leader is None or leader.result is None or leader.result.status != "passed":
+        _conclude(session, run, _without_finalist(job))
+        return
+    gate = leader.result.gate
+    is_whole = gate is not None and gate.evidence.get("prompts") == len(job.reference())
+    confirmation = Confirmation(
+        finalist=leader.number, pairs=baseline.schedule.pairs, gate=gate if is_whole else None
+    )
+    run.confirmation = document(confirmation)
+    add_event(
+        session, run, f"Trial {leader.number} is the finalist, and meets the incumbent on held-out traffic."
+    )
+    _start(session, run, "confirm")
+
+
+def _without_finalist(job: Job) -> Verdict:
+    baseline, tried = job.baseline, len(job.state.trials)
+    if baseline.noise_floor.verdict != "passed":
+        reason = f"Stock does not agree with itself, so no candidate can be judged: {baseline.noise_floor.summary}."
+        return Verdict(outcome="inconclusive", reason=reason)
+    if not tried and job.spec.max_trials != 0:
+        needed = job.state.row.spent_s + baseline.schedule.confirm_s + 8 * baseline.schedule.trial_s
+        reason = f"The budget has no room for a trial and its confirmation. Give it about {format_seconds(needed)}."
+        return Verdict(outcome="inconclusive", reason=reason)
+    if baseline.reading.speed is None:
+        return Verdict(
+            outcome="slo_unmet", reason=f"Neither the incumbent nor any of {tried} candidates met the SLO."
+        )
+    return Verdict(
+        outcome="kept", reason=f"None of {tried} candidates beat the incumbent and passed the gate."
+    )
+
+
+def _conclude(session: Session, run: Run, verdict: Verdict) -> None:
+    run.verdict = document(verdict)
+    add_event(session, run, verdict.reason)
+    _start(session, run, "deploy")

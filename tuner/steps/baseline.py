@@ -1,0 +1,129 @@
+"""Measuring the incumbent, recording the reference outputs, and planning the rest of the budget."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from profiler.diagnosis import diagnose
+from profiler.replay.script import Script
+from profiler.sample import Sample
+from profiler.slo import Slo, format_seconds
+from profiler.unloaded import drain_s, fix_slo, probe
+from search_space.engines import get_engine
+from store.blobs import Blobs
+from tuner import budget
+from tuner.gates import fidelity
+from tuner.gates.prompts import gate_prompts
+from tuner.goals import GOALS, Goal
+from tuner.job import Job, add_event
+from tuner.records import Baseline, Protocol, Reading, Verdict, document
+from tuner.report import GateResult
+from tuner.rig import Stand
+
+DEFAULT_SLO = {"ttft_p90": "8x", "tpot_p90": "8x"}
+_ALONE_BELOW = 0.25
+"""Under this many requests in flight, the recorded load is replayed as one request at a time."""
+
+
+@dataclass(frozen=True)
+class _Stock:
+    unloaded: Sample
+    reference: list[fidelity.Answer]
+    gate_s: float
+
+
+async def baseline(job: Job) -> None:
+    try:
+        async with asyncio.timeout(job.until_cut_off_s()):
+            found = await _measure(job)
+    except TimeoutError:
+        reason = "The budget ran out before the incumbent was measured. Give a larger --budget."
+        with job.finish() as (_, run):
+            run.verdict = document(Verdict(outcome="inconclusive", reason=reason))
+        return
+    with job.finish() as (session, run):
+        run.baseline = document(found)
+        for message in _findings(job, found):
+            add_event(session, run, message)
+
+
+async def _measure(job: Job) -> Baseline:
+    setup, rig, (script, _) = job.setup, job.rig, job.scripts()
+    is_stock = setup.incumbent == setup.stock.candidate
+    if not is_stock:
+        await rig.run("Incumbent", setup.incumbent, script, lambda _: asyncio.sleep(0))
+
+    async def observe_stock(stand: Stand) -> _Stock:
+        unloaded = await probe(stand.play, job.spec.seed)
+        stand.say("recording the reference outputs")
+        began = time.monotonic()
+        reference = await fidelity.ask(stand.client, gate_prompts(script, job.spec.seed))
+        return _Stock(unloaded, reference, time.monotonic() - began)
+
+    stock = (await rig.run("Stock", setup.stock.candidate, script, observe_stock)).value
+    goal = GOALS[job.spec.goal](setup, _protocol(job, script, stock.unloaded))
+    window_s = budget.search_window_s(job.spec, goal.protocol)
+
+    async def noise_floor(stand: Stand) -> GateResult:
+        stand.say("comparing stock with itself")
+        return await fidelity.check(stand.client, stock.reference, job.limits, whole=False)
+
+    async def observe_incumbent(stand: Stand) -> tuple[Reading, GateResult | None]:
+        first = await goal.play(stand, goal.first_load(), window_s, job.spec.seed)
+        return await goal.complete(stand, first, window_s), await noise_floor(stand) if is_stock else None
+
+    rig.overheads_s.clear()
+    measured = await rig.run("Incumbent", setup.incumbent, script, observe_incumbent)
+    reading, floor = measured.value
+    floor = floor or (await rig.run("Stock again", setup.stock.candidate, script, noise_floor)).value
+    costs = budget.Costs(
+        launch_s=statistics.median(rig.launches_s),
+        overhead_s=statistics.median(rig.overheads_s),
+        gate_s=stock.gate_s,
+        windows_per_launch=goal.windows_per_launch,
+        arms=2 if is_stock else 3,
+    )
+    diagnosis = diagnose(goal.hardest(reading))
+    remedies = get_engine(job.spec.engine).remedies.get(diagnosis.bottleneck, ())
+    return Baseline(
+        protocol=goal.protocol,
+        unloaded=stock.unloaded,
+        reading=reading,
+        noisy=measured.noisy,
+        reference_blob=Blobs(job.settings).put_bytes(fidelity.REFERENCE.dump_json(stock.reference)),
+        noise_floor=floor,
+        diagnosis=diagnosis.model_copy(update={"knobs": tuple(k for k in remedies if k not in setup.held)}),
+        schedule=budget.make_schedule(job.spec, goal.protocol, costs, job.left_s()),
+    )
+
+
+def _protocol(job: Job, script: Script, unloaded: Sample) -> Protocol:
+    asked = job.spec.slo or ({} if job.spec.goal == "latency" else DEFAULT_SLO)
+    slo = fix_slo(Slo.parse(asked), unloaded)
+    unloaded_s = statistics.fmean(unloaded.latencies["e2e"].values)
+    rate = script.requests_per_s if job.spec.traffic else None
+    return Protocol(
+        slo=slo,
+        unloaded_s=unloaded_s,
+        drain_s=drain_s(script, slo, unloaded),
+        recorded_load=rate if rate and rate * unloaded_s >= _ALONE_BELOW else None,
+    )
+
+
+def _findings(job: Job, found: Baseline) -> Iterator[str]:
+    goal: Goal = GOALS[job.spec.goal](job.setup, found.protocol)
+    schedule, speed = found.schedule, found.reading.speed
+    yield f"SLO: {found.protocol.slo}."
+    if speed:
+        yield f"The incumbent's {goal.figure} is {goal.value(speed):.3g} {goal.unit}."
+    else:
+        yield "The incumbent met the SLO at no load that was tried."
+    yield str(found.diagnosis)
+    trials = max(0, int((job.left_s() - schedule.confirm_s) / (2 * schedule.trial_s)))
+    provable = budget.provable_gain(goal.hardest(found.reading), schedule)
+    yield (
+        f"About {trials} trials fit the budget. {format_seconds(schedule.confirm_s)} is set aside for "
+        f"{schedule.pairs} pairs of launches, which can prove a gain of an estimated {provable:.2f} times or more."
+    )
