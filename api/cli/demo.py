@@ -18,8 +18,8 @@ def demo(
     as_json: JsonFlag = False,
 ) -> None:
     """Tune a small model on coding-agent traffic, and serve it."""
-    from api.cli.order import Order, make_spec
+    from api.cli.order import Order, Preset, make_spec
     from api.cli.tuning import carry_out
 
-    order = Order(make_spec(MODEL, SLO, name="demo", budget=budget), traffic=["coding-agent"])
+    order = Order(make_spec(MODEL, SLO, name="demo", budget=budget), Preset("coding-agent", sessions=1500, seed=0))
     carry_out(order, serve=not then_exit, as_json=as_json, question=QUESTION)

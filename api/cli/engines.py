@@ -27,7 +27,7 @@ def list_builds(as_json: JsonFlag = False) -> None:
         _show(build)
     if not builds:
         print(
-            "No engine is installed. The first run installs one, as does: trimtab engines install llama-server"
+            "No engine is installed. The first run installs one, as does `trimtab engines install`."
         )
 
 

@@ -7,6 +7,7 @@ import typer
 
 from api.cli import engines
 from api.cli.demo import demo
+from api.cli.profile import profile
 from api.cli.serve import serve, worker
 from api.cli.terminal import say
 from api.cli.tune import tune
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command(context_settings={"allow_extra_args": True})(tune)
+app.command()(profile)
 app.add_typer(engines.app, name="engines")
 app.command()(serve)
 app.command()(worker)

@@ -13,10 +13,17 @@ from tuner.spec import TuneSpec
 
 
 @dataclass(frozen=True)
+class Preset:
+    name: str
+    sessions: int
+    seed: int
+
+
+@dataclass(frozen=True)
 class Order:
     spec: TuneSpec
     """Without the ids of traffic and text, which the uploads give."""
-    traffic: Sequence[str] = ()
+    traffic: Sequence[Path] | Preset = ()
     traffic_format: str | None = None
     traffic_model: str | None = None
     text: Path | None = None
@@ -70,7 +77,7 @@ def _name_of(model: str) -> str:
 
 def _slo_terms(texts: Sequence[str]) -> dict[str, str]:
     terms: dict[str, str] = {}
-    for text in (part for text in texts for part in text.split(",")):
+    for text in (part for given in texts for part in given.split(",")):
         term, equals, limit = (part.strip() for part in text.partition("="))
         if not equals:
             raise BadInputError(f"--slo {text!r} has no limit; write it as in ttft_p95=2s")

@@ -111,6 +111,6 @@ def tune(
         seed=seed,
     )
     # A shell spreads `--traffic *.jsonl` over one value and further arguments.
-    sources = [*(traffic or []), *context.args]
+    sources = [Path(source) for source in (*(traffic or []), *context.args)]
     order = Order(spec, sources, traffic_format, traffic_model, text, replace)
     carry_out(order, serve=serve, as_json=as_json)

@@ -1,0 +1,63 @@
+"""What a format is, and what its reader is given."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from profiler.traffic.files.batches import records
+from profiler.traffic.files.json_records import Record
+from profiler.traffic.files.layout import Layout
+from profiler.traffic.files.source import Source, fold
+from profiler.traffic.prompts import Prompts
+
+
+@dataclass
+class Reading:
+    """The user's options, and what all files of one traffic share while they are read."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    block_tokens: int | None = None
+    time_unit: str | None = None
+    date_order: str | None = None
+    subagent_clock: str | None = None
+    prompts: Prompts = field(default_factory=Prompts)
+    blocks_from_text: bool = False
+    skipped: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class TraceFile:
+    source: Source
+    layout: Layout
+    reading: Reading
+    number: int = 0
+    """Its place among the files, which scopes ids that mean something in one file only."""
+    line: int | None = None
+    """The line of the record being read."""
+
+    def records(self) -> Iterator[Record]:
+        """Records with folded names: `startTime` and `start_time` are both `starttime`."""
+        for self.line, record in records(self.source, self.layout, self.reading.skipped):
+            yield folded(record)
+
+    def skip(self, reason: str, rows: int = 1) -> None:
+        self.reading.skipped[reason] += rows
+
+
+def folded(record: Record) -> Record:
+    return {fold(name): value for name, value in record.items()}
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    recognises: Callable[[Source, Layout], bool]
+    read: Callable[[TraceFile], pl.DataFrame]
+    """One row a request, in the columns of `table.COLUMNS`."""
+    finish: Callable[[pl.DataFrame, Reading], pl.DataFrame] | None = None
+    """Decides what must be decided once for all files."""
+    usual_block_tokens: int | None = None
+    shared_clock: bool = True

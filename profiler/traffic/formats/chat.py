@@ -1,0 +1,146 @@
+"""Chat requests as loggers spell them, brought back to what an OpenAI-compatible server takes."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from profiler.traffic.files.json_records import as_object, decoded
+from profiler.traffic.files.source import fold
+
+Message = dict[str, Any]
+
+_WHOLE_NUMBERS = "max_tokens max_completion_tokens min_tokens n seed top_k top_logprobs priority"
+_NUMBERS = "temperature top_p min_p typical_p frequency_penalty presence_penalty repetition_penalty repeat_penalty"
+_OTHERS = """stop stop_token_ids ignore_eos logit_bias logprobs response_format tool_choice parallel_tool_calls
+    reasoning_effort verbosity prediction modalities prompt_cache_key cache_salt cache_prompt chat_template_kwargs
+    structured_outputs guided_json guided_regex guided_choice guided_grammar grammar json_schema
+    add_generation_prompt continue_final_message skip_special_tokens"""
+_SETTINGS: dict[str, tuple[str, type | None]] = {
+    fold(name): (name, kind)
+    for names, kind in ((_WHOLE_NUMBERS, int), (_NUMBERS, float), (_OTHERS, None))
+    for name in names.split()
+}
+_ROLES = {"human": "user", "ai": "assistant", "model": "assistant"}
+_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def request_settings(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a log's fields that a chat request can carry. A server would refuse the rest."""
+    settings = {}
+    for spelled, value in fields.items():
+        if fold(spelled) not in _SETTINGS or value in (None, "", "null", "None"):
+            continue
+        name, kind = _SETTINGS[fold(spelled)]
+        if kind is None:
+            settings[name] = json.loads(value) if value in ("true", "false") else value
+        elif kind is int and isinstance(value, int):
+            settings[name] = value
+        else:
+            settings[name] = kind(_number(name, value))
+    return settings
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        if math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{name} {str(value)[:40]!r} is not a number")
+
+
+def sent_messages(value: Any) -> list[Message] | None:
+    """Messages that were sent as they stand; a bare prompt is one user message."""
+    value = decoded(value)
+    if not value:
+        return None
+    if isinstance(value, str):
+        return [{"role": "user", "content": value}]
+    if isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value):
+        return value
+    raise ValueError("messages must be a list of objects, each with a role")
+
+
+def tool_list(value: Any) -> list[Any] | None:
+    value = decoded(value)
+    if not value or not isinstance(value, list):
+        return None
+    return [_tool(as_object(tool)) for tool in value]
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if "name" not in tool:
+        return tool
+    function = {key: tool[key] for key in ("name", "description") if tool.get(key)}
+    parameters = as_object(tool.get("parameters") or tool.get("input_schema"))
+    return {"type": "function", "function": function | {"parameters": parameters}}
+
+
+def tool_call(call_id: Any, name: Any, arguments: Any) -> dict[str, Any]:
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def logged_messages(value: Any) -> list[Message] | None:
+    """A prompt from telemetry. None unless all of it can be sent again."""
+    value = decoded(value)
+    if not value or not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        return None
+    messages: list[Message] = []
+    for item in value:
+        if not (converted := _logged_message(item)):
+            return None
+        messages += converted
+    # Some loggers keep only what a turn added, which then starts with a tool's result.
+    first = next((m["role"] for m in messages if m["role"] not in ("system", "developer")), None)
+    return None if first == "tool" else messages
+
+
+def _logged_message(item: Message) -> list[Message] | None:
+    if item.get("type") == "function_call":
+        call = tool_call(item.get("call_id"), item.get("name"), item.get("arguments"))
+        return [{"role": "assistant", "content": None, "tool_calls": [call]}]
+    if item.get("type") == "function_call_output":
+        return [_tool_result(item.get("call_id"), item.get("output"))]
+    role = str(item.get("role")).lower()
+    role = _ROLES.get(role, role)
+    if role not in _KNOWN_ROLES:
+        return None
+    if isinstance(item.get("parts"), list):
+        return _from_parts(role, [as_object(part) for part in item["parts"]])
+    content = item.get("content")
+    if isinstance(content, list):
+        if any(as_object(part).get("type") not in ("text", "image_url") for part in content):
+            return None
+    elif not isinstance(content, str | None):
+        return None
+    fields = as_object(item.get("additional_kwargs")) | item
+    kept = {key: fields[key] for key in ("name", "tool_calls", "tool_call_id") if fields.get(key)}
+    if any("function" not in as_object(call) for call in kept.get("tool_calls", ())):
+        return None
+    return [{"role": role, "content": content} | kept]
+
+
+def _from_parts(role: str, parts: list[dict[str, Any]]) -> list[Message] | None:
+    texts, calls, messages = [], [], []
+    for part in parts:
+        match part.get("type"):
+            case "text":
+                texts.append(str(part.get("content", "")))
+            case "tool_call":
+                calls.append(tool_call(part.get("id"), part.get("name"), part.get("arguments")))
+            case "tool_call_response":
+                messages.append(_tool_result(part.get("id"), part.get("response", part.get("result"))))
+            case "reasoning":
+                continue
+            case _:
+                return None
+    if texts or calls:
+        messages.append({"role": role, "content": "".join(texts)} | ({"tool_calls": calls} if calls else {}))
+    return messages
+
+
+def _tool_result(call_id: Any, result: Any) -> Message:
+    content = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+    return {"role": "tool", "tool_call_id": call_id, "content": content}

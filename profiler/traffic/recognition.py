@@ -1,0 +1,73 @@
+"""Which files were meant, and which format each is in."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from profiler.traffic.files.layout import Layout, possible_layouts
+from profiler.traffic.files.source import Source
+from profiler.traffic.formats import FORMATS
+from profiler.traffic.formats.base import Format, Reading, TraceFile
+from search_space.errors import BadInputError
+
+
+class UnknownFormatError(BadInputError):
+    """The file holds no traffic at all, unlike a trace with a fault in it."""
+
+
+def recognise_files(
+    paths: Sequence[Path], format: str | None, label: str | None, reading: Reading
+) -> tuple[Format, list[TraceFile]]:
+    found: list[tuple[Format, Layout, Source]] = []
+    for path in dict.fromkeys(paths):
+        if path.is_dir():
+            found += _in_folder(path, format, reading)
+        elif path.exists() and not path.is_file():
+            raise BadInputError(f"{label or path}: not a regular file. Save the stream to a file first.")
+        else:
+            source = Source(path, label or str(path))
+            found.append((*_recognise(source, format, reading), source))
+    first, _, first_source = found[0]
+    for other, _, source in found:
+        if other is not first:
+            raise source.error(f"it is {other.name}, but {first_source.label} is {first.name}. Give one format.")
+    return first, [TraceFile(source, layout, reading, n) for n, (_, layout, source) in enumerate(found)]
+
+
+def _in_folder(folder: Path, format: str | None, reading: Reading) -> list[tuple[Format, Layout, Source]]:
+    found, ignored = [], []
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
+            source = Source(path, str(path))
+            try:
+                if not source.head.strip() or (b"\0" in source.head and not source.head.startswith(b"PAR1")):
+                    raise UnknownFormatError
+                found.append((*_recognise(source, format, reading), source))
+            except UnknownFormatError:
+                ignored.append(str(path.relative_to(folder)))
+    if not found:
+        raise BadInputError(f"{folder}: the folder holds no traffic in a known format.")
+    if ignored:
+        reading.notes.append(f"Files ignored as not traffic ({len(ignored)}): {', '.join(ignored[:5])}.")
+    return found
+
+
+def _recognise(source: Source, format: str | None, reading: Reading) -> tuple[Format, Layout]:
+    layouts = list(possible_layouts(source))
+    if reading.columns:
+        for layout in layouts:
+            if layout.has(*reading.columns.values()):
+                return FORMATS["columns"], layout
+    else:
+        for layout in layouts:
+            for candidate in [FORMATS[format]] if format else FORMATS.values():
+                if candidate.recognises(source, layout):
+                    return candidate, layout
+    likeliest = max((x for x in layouts if x.separator != " "), key=lambda x: len(x.names), default=Layout(()))
+    fields = ", ".join(repr(name[:30]) for name in likeliest.names[:12]) or "none"
+    if reading.columns:
+        missing = next((name for name in reading.columns.values() if not likeliest.has(name)), "")
+        cause = f"there is no column {missing!r}"
+    else:
+        cause = f"this is not the {format} format" if format else "the format is not recognised"
+    advice = "Name the columns, as in --column time=NAME --column input_tokens=NAME."
+    raise UnknownFormatError(str(source.error(f"{cause}. Its fields are {fields}. {advice}", likeliest.line or None)))
