@@ -3,7 +3,7 @@
 import shlex
 import time
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
@@ -40,15 +40,15 @@ def own_flags(spec: TuneSpec) -> ParsedFlags:
     flags = get_engine(spec.engine).parse_flags(words)
     if spec.context and flags.context and spec.context != flags.context:
         raise BadInputError(
-            f"the baseline gives a request {flags.context} tokens of context, and --context says {spec.context}"
+            f"the baseline gives a request a context of {flags.context}, and --context says {spec.context}"
         )
     return flags
 
 
-def check(spec: TuneSpec) -> None:
+def check(spec: TuneSpec, settings: Settings) -> None:
     """Finds what is wrong with a request without installing anything."""
     own_flags(spec)
-    _pin(spec)
+    _pin(spec, settings, allow_local=True)
 
 
 def submit(
@@ -56,10 +56,12 @@ def submit(
 ) -> Submission:
     """`trusted` callers have this machine's files anyway, so they may name paths and any flag."""
     fixed_flags = own_flags(spec).candidate.fixed_flags
-    if not trusted:
-        _refuse_local(spec, fixed_flags)
+    if fixed_flags and not trusted:
+        raise BadInputError(
+            f"baseline: {fixed_flags[0]} is no knob, and only the service's own machine may pass it"
+        )
     _check_uploads(db, settings, spec)
-    models = _pin(spec)
+    models = _pin(spec, settings, allow_local=trusted)
     with db.write() as session:
         unfinished = select(Run).where(Run.endpoint == spec.name, Run.phase.not_in(ENDED))
         if run := session.scalars(unfinished).first():
@@ -93,27 +95,9 @@ def _cancel(session: Session, run: Run) -> None:
     session.add(Event(run_id=run.id, message="The run was cancelled."))
 
 
-def _pin(spec: TuneSpec) -> Models:
-    return Models(
-        model=pin_model(spec.model), draft=pin_model(spec.draft_model) if spec.draft_model else None
-    )
-
-
-def _refuse_local(spec: TuneSpec, fixed_flags: tuple[str, ...]) -> None:
-    if fixed_flags:
-        raise BadInputError(
-            f"baseline: {fixed_flags[0]} is no knob, and only the service's own machine may pass it"
-        )
-    for model in filter(None, (spec.model, spec.draft_model)):
-        if (
-            model.startswith(("/", ".", "~"))
-            or ".." in model
-            or model.count("/") > 1
-            or Path(model[:255]).exists()
-        ):
-            raise BadInputError(
-                "only the service's own machine may name a local path; give a Hugging Face name"
-            )
+def _pin(spec: TuneSpec, settings: Settings, *, allow_local: bool) -> Models:
+    pin = partial(pin_model, settings=settings, allow_local=allow_local)
+    return Models(model=pin(spec.model), draft=pin(spec.draft_model) if spec.draft_model else None)
 
 
 def _check_uploads(db: Database, settings: Settings, spec: TuneSpec) -> None:

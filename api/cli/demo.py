@@ -21,5 +21,7 @@ def demo(
     from api.cli.order import Order, Preset, make_spec
     from api.cli.tuning import carry_out
 
-    order = Order(make_spec(MODEL, SLO, name="demo", budget=budget), Preset("coding-agent", sessions=1500, seed=0))
+    order = Order(
+        make_spec(MODEL, SLO, name="demo", budget=budget), Preset("coding-agent", sessions=1500, seed=0)
+    )
     carry_out(order, serve=not then_exit, as_json=as_json, question=QUESTION)

@@ -26,9 +26,7 @@ def list_builds(as_json: JsonFlag = False) -> None:
     for build in builds:
         _show(build)
     if not builds:
-        print(
-            "No engine is installed. The first run installs one, as does `trimtab engines install`."
-        )
+        print("No engine is installed. The first run installs one, as does `trimtab engines install`.")
 
 
 @app.command()

@@ -30,7 +30,7 @@ def carry_out(order: Order, *, serve: bool, as_json: bool, question: str | None 
     settings = Settings()
     with ExitStack() as stack:
         with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
-            traffic = _check_and_read(order, Path(scratch))
+            traffic = _check_and_read(order, settings, Path(scratch))
             connection = stack.enter_context(connect(settings))
             submitted = _submit(connection, order, traffic)
         report = _follow(connection, submitted)
@@ -42,7 +42,7 @@ def carry_out(order: Order, *, serve: bool, as_json: bool, question: str | None 
             _serve_or_leave(connection, serve)
 
 
-def _check_and_read(order: Order, scratch: Path) -> Path | None:
+def _check_and_read(order: Order, settings: Settings, scratch: Path) -> Path | None:
     """Find all bad input before a service starts. Returns the traffic in the form that is uploaded."""
     if order.text:
         check_text(order.text, called=str(order.text))
@@ -50,7 +50,7 @@ def _check_and_read(order: Order, scratch: Path) -> Path | None:
         "traffic": "pending" if order.traffic else None,
         "text": "pending" if order.text else None,
     }
-    check(order.spec.model_copy(update=placeholders))
+    check(order.spec.model_copy(update=placeholders), settings)
     return save_traffic(order, scratch)
 
 

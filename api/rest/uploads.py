@@ -59,7 +59,9 @@ def upload_traffic(
     traffic.save(saved := body.with_name("traffic.parquet"))
     digest = Blobs(context.settings).put_file(saved)
     with context.db.write() as session:
-        session.merge(StoredTraffic(id=digest[:ID_CHARS], blob=digest, profile=profile.model_dump(mode="json")))
+        session.merge(
+            StoredTraffic(id=digest[:ID_CHARS], blob=digest, profile=profile.model_dump(mode="json"))
+        )
     return TrafficUpload(id=digest[:ID_CHARS], profile=profile)
 
 

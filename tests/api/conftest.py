@@ -39,5 +39,8 @@ def api(context: Context, monkeypatch: pytest.MonkeyPatch) -> Iterator[httpx.Cli
     with listen("127.0.0.1", 0, or_any=False) as listener:
         url = local_url(*listener.getsockname())
         Home(context.settings.home).publish(Address(url=url, gateway_url="", pid=os.getpid(), children={}))
-        with answering(context, listener), httpx.Client(base_url=f"{url}/api/v1", trust_env=False, timeout=60) as client:
+        with (
+            answering(context, listener),
+            httpx.Client(base_url=f"{url}/api/v1", trust_env=False, timeout=60) as client,
+        ):
             yield client

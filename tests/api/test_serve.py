@@ -46,7 +46,9 @@ def test_a_service_from_start_to_stop(
     home = Home(settings.home)
     worker = address_with_all_children(home).children["worker"]
     os.kill(worker, signal.SIGKILL)
-    assert "tuner.worker" in psutil.Process(address_with_all_children(home, worker).children["worker"]).cmdline()
+    assert (
+        "tuner.worker" in psutil.Process(address_with_all_children(home, worker).children["worker"]).cmdline()
+    )
 
     tree = psutil.Process(service.pid).children(recursive=True)
     service.terminate()
@@ -55,7 +57,9 @@ def test_a_service_from_start_to_stop(
     assert home.address() is None
 
 
-def test_an_address_beyond_loopback_needs_keys(settings: Settings, capsys: pytest.CaptureFixture[str]) -> None:
+def test_an_address_beyond_loopback_needs_keys(
+    settings: Settings, capsys: pytest.CaptureFixture[str]
+) -> None:
     # An address that is reserved for documentation, and so cannot be bound.
     assert run(["serve", "--host", "192.0.2.1"]) == 2
     assert "TRIMTAB_API_KEY" in capsys.readouterr().err

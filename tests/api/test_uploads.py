@@ -11,7 +11,12 @@ from store.blobs import Blobs
 from store.tables import StoredTraffic
 
 ROWS = [
-    {"session": f"s{n}", "time": n, "model": "ab"[n % 2], "messages": [{"role": "user", "content": f"marker {n}"}]}
+    {
+        "session": f"s{n}",
+        "time": n,
+        "model": "ab"[n % 2],
+        "messages": [{"role": "user", "content": f"marker {n}"}],
+    }
     for n in range(6)
 ]
 BODY = "".join(f"{json.dumps(row)}\n" for row in ROWS).encode()
@@ -41,14 +46,22 @@ def test_text_is_not_kept_when_so_asked(api: httpx.Client, context: Context) -> 
 
 @pytest.mark.parametrize(
     ("route", "body"),
-    [("traffic", b"a,b\n1,2\n"), ("traffic", b""), ("traffic?format=mooncake", BODY), ("texts", b"\xff"), ("texts", b" ")],
+    [
+        ("traffic", b"a,b\n1,2\n"),
+        ("traffic", b""),
+        ("traffic?format=mooncake", BODY),
+        ("texts", b"\xff"),
+        ("texts", b" "),
+    ],
 )
 def test_a_bad_upload_is_refused_without_naming_a_path(
     api: httpx.Client, context: Context, route: str, body: bytes
 ) -> None:
     response = api.post(route, content=body)
     assert response.status_code == 422
-    assert response.json()["detail"].startswith("the upload") and str(context.settings.home) not in response.text
+    assert (
+        response.json()["detail"].startswith("the upload") and str(context.settings.home) not in response.text
+    )
     assert not list(context.settings.home.glob(".upload-*"))
 
 

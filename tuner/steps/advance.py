@@ -95,11 +95,11 @@ def _end_search(job: Job, session: Session, run: Run) -> None:
 def _without_finalist(job: Job) -> Verdict:
     baseline, tried = job.baseline, len(job.state.trials)
     if baseline.noise_floor.verdict != "passed":
-        reason = f"Stock does not agree with itself, so no candidate can be judged: {baseline.noise_floor.summary}."
+        reason = f"Stock differs from itself, so no candidate can be judged: {baseline.noise_floor.summary}."
         return Verdict(outcome="inconclusive", reason=reason)
     if not tried and job.spec.max_trials != 0:
         needed = job.state.row.spent_s + baseline.schedule.confirm_s + 8 * baseline.schedule.trial_s
-        reason = f"The budget has no room for a trial and its confirmation. Give it about {format_seconds(needed)}."
+        reason = f"The budget holds no trial and its confirmation. Give it about {format_seconds(needed)}."
         return Verdict(outcome="inconclusive", reason=reason)
     if baseline.reading.speed is None:
         return Verdict(

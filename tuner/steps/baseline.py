@@ -125,5 +125,5 @@ def _findings(job: Job, found: Baseline) -> Iterator[str]:
     provable = budget.provable_gain(goal.hardest(found.reading), schedule)
     yield (
         f"About {trials} trials fit the budget. {format_seconds(schedule.confirm_s)} is set aside for "
-        f"{schedule.pairs} pairs of launches, which can prove a gain of an estimated {provable:.2f} times or more."
+        f"{schedule.pairs} pairs of launches, enough to prove an estimated {provable:.2f} times or more."
     )

@@ -23,7 +23,7 @@ from tuner.scripts import load_script
 from tuner.submission import own_flags
 
 _UNSHOWN: dict[Kind, str] = {
-    "speculation": "Speculation was left as it is: only real text can show it. Give recorded text, or --text FILE.",
+    "speculation": "Speculation was left as it is: only real text can show it. Record text, or give --text.",
     "cache": "The cache knobs were left as they are: the prefix sharing is unknown. Give --prefix-hit-ratio.",
 }
 
