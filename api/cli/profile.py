@@ -10,7 +10,8 @@ from search_space.errors import BadInputError
 
 def profile(
     files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Traces, folders, a YAML shape, or a preset's name.")
+        list[Path],
+        typer.Argument(metavar="FILE...", help="Traces, folders, a YAML shape, or a preset's name."),
     ],
     model: Annotated[
         str | None, typer.Option(help="Of a log of several models, keep this one and its adapters.")
@@ -20,13 +21,16 @@ def profile(
         list[str] | None, typer.Option(metavar="FIELD=NAME", help="Where a field is, as in time=created_at.")
     ] = None,
     block_tokens: Annotated[int | None, typer.Option(help="The tokens that one block hash covers.")] = None,
-    time_unit: Annotated[str | None, typer.Option(help="The unit of numeric times: ns, us, ms, s or d.")] = None,
+    time_unit: Annotated[
+        str | None, typer.Option(help="The unit of numeric times: ns, us, ms, s or d.")
+    ] = None,
     date_order: Annotated[str | None, typer.Option(help="How to read 01/02/2025: dmy or mdy.")] = None,
     subagent_clock: Annotated[
         str | None, typer.Option(help="What WEKA subagents count time from: spawn or session.")
     ] = None,
     save: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write the traffic as one file that --traffic takes.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write the traffic as one file that --traffic takes."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:

@@ -18,10 +18,16 @@ _UNKNOWN = "unknown"
 
 
 def render_profile(profile: Profile) -> RenderableType:
-    parts: list[RenderableType] = [_facts(_overview(profile)), _distributions(profile), _facts(_shares(profile))]
+    parts: list[RenderableType] = [
+        _facts(_overview(profile)),
+        _distributions(profile),
+        _facts(_shares(profile)),
+    ]
     if profile.hit_curve and profile.prefix_hit_ratio:
         parts.append(_curve(profile))
-    parts += [_plain(f"Skipped {rows:,}: {reason}.", "yellow") for reason, rows in profile.skipped_rows.items()]
+    parts += [
+        _plain(f"Skipped {rows:,}: {reason}.", "yellow") for reason, rows in profile.skipped_rows.items()
+    ]
     parts += [_plain(note, "dim") for note in profile.notes]
     return Group(*parts)
 
@@ -50,12 +56,19 @@ def _overview(profile: Profile) -> Iterator[tuple[str, str]]:
     if profile.subagents:
         yield "Subagents", _number(profile.subagents)
     yield "Duration", _UNKNOWN if profile.duration_s is None else _duration(profile.duration_s)
-    yield "Rate", _UNKNOWN if profile.requests_per_s is None else f"{_number(profile.requests_per_s)} requests/s"
+    yield (
+        "Rate",
+        _UNKNOWN if profile.requests_per_s is None else f"{_number(profile.requests_per_s)} requests/s",
+    )
     if arrivals := profile.arrivals:
         yield "Over time", _sparkline(arrivals.timeline)
         tick = f"; times are on ticks of {_duration(arrivals.tick_s)}" if arrivals.tick_s else ""
         yield "Burstiness", f"{arrivals.burstiness:.2f} (Poisson is 1){tick}"
-        windows = {"second": arrivals.busiest_second, "minute": arrivals.busiest_minute, "hour": arrivals.busiest_hour}
+        windows = {
+            "second": arrivals.busiest_second,
+            "minute": arrivals.busiest_minute,
+            "hour": arrivals.busiest_hour,
+        }
         yield from ((f"Busiest {name}", _window(window)) for name, window in windows.items() if window)
     if profile.models:
         shown = [f"{name} {share:.0%}" for name, share in profile.models.items()]
@@ -73,7 +86,11 @@ def _distributions(profile: Profile) -> Table:
         "Tool wait, s": profile.tool_wait_s,
     }
     if sampling := profile.sampling:
-        rows |= {"Temperature": sampling.temperature, "Top p": sampling.top_p, "Max tokens": sampling.max_tokens}
+        rows |= {
+            "Temperature": sampling.temperature,
+            "Top p": sampling.top_p,
+            "Max tokens": sampling.max_tokens,
+        }
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name in ("mean", "p50", "p90", "p99", "max"):
         table.add_column(name, justify="right", no_wrap=True)
@@ -97,7 +114,10 @@ def _shares(profile: Profile) -> Iterator[tuple[str, str]]:
     if profile.recorded_hit_ratio is not None:
         yield "Recorded cache hits", _percent(profile.recorded_hit_ratio)
     if profile.working_set_tokens:
-        yield "Working set", f"{profile.working_set_tokens:,} tokens give {WORKING_SET_SHARE:.0%} of those hits"
+        yield (
+            "Working set",
+            f"{profile.working_set_tokens:,} tokens give {WORKING_SET_SHARE:.0%} of those hits",
+        )
 
 
 def _curve(profile: Profile) -> Table:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,16 +25,22 @@ def save_traffic(order: Order, scratch: Path) -> Path | None:
     if isinstance(order.traffic, Preset):
         traffic = _generated(order.traffic, scratch)
     else:
-        try:
-            traffic = read_traffic(order.traffic, format=order.traffic_format, model=order.traffic_model)
-        except BadInputError as error:
-            if not _OPTIONS_OF_PROFILE.search(str(error)):
-                raise
-            advice = "That is an option of `trimtab profile`, whose --save writes a file for --traffic."
-            raise BadInputError(f"{error} {advice}") from None
-    say(f"Read {len(traffic):,} requests ({traffic.format}).")
+        traffic = read_files(order.traffic, order.traffic_format, order.traffic_model)
     traffic.save(saved := scratch / "traffic.parquet")
     return saved
+
+
+def read_files(paths: Sequence[Path], format: str | None, model: str | None) -> Traffic:
+    try:
+        traffic = read_traffic(paths, format=format, model=model)
+    except BadInputError as error:
+        if not _OPTIONS_OF_PROFILE.search(str(error)):
+            raise
+        advice = "That is an option of `trimtab profile`, whose --save writes a file for --traffic."
+        raise BadInputError(f"{error} {advice}") from None
+    skipped = "".join(f" Skipped {rows:,}: {reason}." for reason, rows in traffic.skipped.items())
+    say(f"Read {len(traffic):,} requests ({traffic.format}).{skipped}")
+    return traffic
 
 
 def _generated(preset: Preset, scratch: Path) -> Traffic:

@@ -30,7 +30,7 @@ def chain(lists: pl.Series, scope: int | NDArray[np.uint64]) -> pl.Series:
     """
     ids, counts = flatten(lists)
     firsts = np.repeat(np.cumsum(counts) - counts, counts)
-    scopes = np.repeat(_mix(np.zeros(counts.size, np.uint64) + scope), counts)
+    scopes = np.repeat(_mix(np.full(counts.size, scope, np.uint64)), counts)
     positions = (np.arange(ids.size) - firsts).astype(np.uint64)
     hashes = _mix(ids ^ _mix(scopes + positions))
     sums = np.cumsum(hashes)
@@ -53,8 +53,14 @@ def infer_block_tokens(requests: pl.DataFrame, usual: int | None, label: str) ->
     if ids.size:
         longest = ids.argmax()
         near = round(tokens[longest] / ids[longest])
-        sizes = [usual or 1, *(2**power for power in range(15)), *range(max(near - 2, 1), near + near // 4 + 3)]
-        fits = [max(np.mean(-(-tokens // size) == ids), np.mean(tokens // size == ids)) for size in sizes[:600]]
+        sizes = [
+            usual or 1,
+            *(2**power for power in range(15)),
+            *range(max(near - 2, 1), near + near // 4 + 3),
+        ]
+        fits = [
+            max(np.mean(-(-tokens // size) == ids), np.mean(tokens // size == ids)) for size in sizes[:600]
+        ]
         if max(fits) >= _LEAST_FIT:
             return sizes[int(np.argmax(fits))]
     raise BadInputError(f"{label}: no block size fits the input lengths and their ids. Give --block-tokens.")

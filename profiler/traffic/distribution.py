@@ -38,13 +38,18 @@ class Distribution(BaseModel):
         whole = column.dtype.is_integer()
         total = values.sum(dtype=np.int64 if whole else np.float64).item()
         ranks: dict[str, Any] = {
-            f"p{percent}": values[-(-percent * values.size // 100) - 1].item() for percent in (10, 50, 90, 95, 99)
+            f"p{percent}": values[-(-percent * values.size // 100) - 1].item()
+            for percent in (10, 50, 90, 95, 99)
         }
         least, most = values[0].item(), values[-1].item()
         floor = min(max(least, 1 if whole else 0.01), most)
         edges = np.geomspace(floor, most, _BINS + 1)[1:-1] if floor > 0 else np.empty(0)
         edges = np.unique(np.append(edges.astype(values.dtype).clip(least, most), values[-1]))
         counts = np.diff(np.searchsorted(values, edges, side="right"), prepend=0)
-        histogram = [Bin(up_to=edge, count=n) for edge, n in zip(edges.tolist(), counts.tolist(), strict=True)]
+        histogram = [
+            Bin(up_to=edge, count=n) for edge, n in zip(edges.tolist(), counts.tolist(), strict=True)
+        ]
         mean = total / values.size
-        return cls(count=values.size, total=total, mean=mean, min=least, max=most, histogram=histogram, **ranks)
+        return cls(
+            count=values.size, total=total, mean=mean, min=least, max=most, histogram=histogram, **ranks
+        )

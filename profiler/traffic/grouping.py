@@ -19,7 +19,9 @@ def to_workload(traffic: Traffic, *, max_requests: int = 50_000) -> Workload:
     if requests.height > max_requests:
         requests = _busiest_stretch(traffic, requests, max_requests, notes)
     rows_by_session: dict[str, list[Row]] = defaultdict(list)
-    for name, row in zip(_session_names(traffic, requests, notes), requests.iter_rows(named=True), strict=True):
+    for name, row in zip(
+        _session_names(traffic, requests, notes), requests.iter_rows(named=True), strict=True
+    ):
         rows_by_session[name].append(row)
     origin_ns = requests["start_ns"][0] if traffic.has_arrivals else None
     maker = TurnMaker(traffic)
@@ -46,7 +48,9 @@ def _busiest_stretch(traffic: Traffic, requests: pl.DataFrame, size: int, notes:
     if traffic.has_arrivals:
         starts = requests["start_ns"].to_numpy()
         first = int(np.argmin(starts[size - 1 :] - starts[: starts.size - size + 1]))
-        notes.append(f"Only the busiest stretch is used: {share}, from {(starts[first] - starts[0]) / 1e9:,.0f} s.")
+        notes.append(
+            f"Only the busiest stretch is used: {share}, from {(starts[first] - starts[0]) / 1e9:,.0f} s."
+        )
         return requests.slice(first, size)
     notes.append(f"Only the first {share} are used.")
     if traffic.shared_clock:

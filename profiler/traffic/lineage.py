@@ -27,7 +27,9 @@ def infer_sessions(traffic: Traffic, requests: pl.DataFrame) -> list[int]:
     for row, ids in enumerate(prompts):
         earlier = (ending_in[block] for block in ids if block in ending_in)
         # A repeat of the same prompt, or one sent at the same moment, did not wait for an answer.
-        parent = max((e for e in earlier if tokens[e] < tokens[row] and starts[e] < starts[row]), default=None)
+        parent = max(
+            (e for e in earlier if tokens[e] < tokens[row] and starts[e] < starts[row]), default=None
+        )
         sessions.append(row if parent is None else sessions[parent])
         full = min(tokens[row] // traffic.block_tokens, len(ids))
         if full > common and ids[full - 1] not in templates:

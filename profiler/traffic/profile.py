@@ -88,7 +88,7 @@ class Profile(BaseModel):
 
 def profile_traffic(traffic: Traffic) -> Profile:
     requests = traffic.requests
-    starts = requests["start_ns"] if "start_ns" in requests else None
+    starts = requests.get_column("start_ns", default=None)
     return Profile(
         format=traffic.format,
         requests=len(traffic),
@@ -211,7 +211,10 @@ def _prefixes(traffic: Traffic) -> dict[str, Any]:
     tokens = (prompt_tokens(traffic, requests) * requests["blocks"].is_not_null()).to_numpy().astype(np.int64)
     if not tokens.any():
         return {}
-    reuse, scale = measure_reuse(requests["blocks"], tokens, traffic.block_tokens), tokens_per_estimated_token(traffic)
+    reuse, scale = (
+        measure_reuse(requests["blocks"], tokens, traffic.block_tokens),
+        tokens_per_estimated_token(traffic),
+    )
     points = reuse.distinct_blocks.bit_length() * _POINTS_PER_DOUBLING
     blocks = np.unique(np.geomspace(1, reuse.distinct_blocks, points).round().astype(np.int64))
     sizes = (blocks * reuse.block_tokens).tolist()
@@ -219,7 +222,9 @@ def _prefixes(traffic: Traffic) -> dict[str, Any]:
         "prefix_hit_ratio": reuse.hit_ratio(),
         "prefix_estimated": traffic.blocks_from_text,
         "block_tokens": traffic.block_tokens,
-        "hit_curve": [CurvePoint(kv_tokens=round(size * scale), hit_ratio=reuse.hit_ratio(size)) for size in sizes],
+        "hit_curve": [
+            CurvePoint(kv_tokens=round(size * scale), hit_ratio=reuse.hit_ratio(size)) for size in sizes
+        ],
         "working_set_tokens": round(reuse.kv_tokens_for(WORKING_SET_SHARE) * scale),
         "distinct_tokens": round(sizes[-1] * scale),
     }

@@ -96,7 +96,9 @@ def _read_preset(path: Path, label: str, reading: Reading) -> pl.DataFrame:
     if str(path) not in PRESETS:
         raise BadInputError(f"{label}: no such file, and not a preset ({', '.join(PRESETS)}).")
     reading.notes.append(f"This is the preset {path}: generated traffic, not a recording.")
-    file = TraceFile(Source(path, label), Layout(()), reading, line=1)
+    source = Source(path, label)
+    source.kind = "json"  # There is no file to find that out from.
+    file = TraceFile(source, Layout(()), reading, line=1)
     return read_calls(file, calls_of_rows(file, map(folded, PRESETS[str(path)](PRESET_SESSIONS, 0))))
 
 
@@ -156,4 +158,6 @@ def _only_used_texts(requests: pl.DataFrame, texts: pl.Series) -> tuple[pl.DataF
     if not places:
         return requests, texts.clear()
     used = pl.concat([places[0].explode(empty_as_null=False), *places[1:]]).drop_nulls().unique()
-    return requests, texts.zip_with(pl.int_range(texts.len(), dtype=pl.UInt32, eager=True).is_in(used.implode()), pl.Series([""]))
+    return requests, texts.zip_with(
+        pl.int_range(texts.len(), dtype=pl.UInt32, eager=True).is_in(used.implode()), pl.Series([""])
+    )

@@ -29,7 +29,9 @@ def recognise_files(
     first, _, first_source = found[0]
     for other, _, source in found:
         if other is not first:
-            raise source.error(f"it is {other.name}, but {first_source.label} is {first.name}. Give one format.")
+            raise source.error(
+                f"it is {other.name}, but {first_source.label} is {first.name}. Give one format."
+            )
     return first, [TraceFile(source, layout, reading, n) for n, (_, layout, source) in enumerate(found)]
 
 
@@ -62,7 +64,9 @@ def _recognise(source: Source, format: str | None, reading: Reading) -> tuple[Fo
             for candidate in [FORMATS[format]] if format else FORMATS.values():
                 if candidate.recognises(source, layout):
                     return candidate, layout
-    likeliest = max((x for x in layouts if x.separator != " "), key=lambda x: len(x.names), default=Layout(()))
+    likeliest = max(
+        (x for x in layouts if x.separator != " "), key=lambda x: len(x.names), default=Layout(())
+    )
     fields = ", ".join(repr(name[:30]) for name in likeliest.names[:12]) or "none"
     if reading.columns:
         missing = next((name for name in reading.columns.values() if not likeliest.has(name)), "")
@@ -70,4 +74,6 @@ def _recognise(source: Source, format: str | None, reading: Reading) -> tuple[Fo
     else:
         cause = f"this is not the {format} format" if format else "the format is not recognised"
     advice = "Name the columns, as in --column time=NAME --column input_tokens=NAME."
-    raise UnknownFormatError(str(source.error(f"{cause}. Its fields are {fields}. {advice}", likeliest.line or None)))
+    raise UnknownFormatError(
+        str(source.error(f"{cause}. Its fields are {fields}. {advice}", likeliest.line or None))
+    )

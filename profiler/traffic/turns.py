@@ -33,7 +33,9 @@ class TurnMaker:
         if "start_ns" not in row:
             return 0.0
         if before.get("latency_s") is None:
-            self.notes["Where a call's end is not recorded, the next turn's wait counts from its start."] = None
+            self.notes["Where a call's end is not recorded, the next turn's wait counts from its start."] = (
+                None
+            )
         return max(float((row["start_ns"] - before["start_ns"]) / 1e9 - (before.get("latency_s") or 0)), 0.0)
 
     def _turn(self, row: Row, wait_s: float) -> Turn:
@@ -42,7 +44,9 @@ class TurnMaker:
             self.notes["Lengths are estimated from text that was not kept."] = None
             input_tokens = row["estimated_input_tokens"]
             output_tokens = output_tokens or row.get("estimated_output_tokens")
-        return Turn(wait_s, input_tokens, output_tokens, self._blocks(row, input_tokens), body, row.get("model"))
+        return Turn(
+            wait_s, input_tokens, output_tokens, self._blocks(row, input_tokens), body, row.get("model")
+        )
 
     def _blocks(self, row: Row, input_tokens: int | None) -> tuple[int, ...] | None:
         if not (self.block_tokens and input_tokens and row.get("blocks")):

@@ -21,7 +21,7 @@ _FLAT_BRACKETS = 100
 def batches(
     source: Source, layout: Layout, names: Sequence[str], skipped: Counter[str], id_lists: str | None = None
 ) -> Iterator[pl.DataFrame]:
-    """The named columns, as text unless the container has types. `id_lists` names the one that holds lists."""
+    """The named columns, as text unless the container has types. `id_lists` names the one of lists."""
     if source.kind == "parquet":
         yield from _parquet_batches(source, [name for name in names if name in layout.names])
     elif source.kind == "text":

@@ -57,7 +57,10 @@ class Cells:
             return self.values.cast(pl.Float64).fill_nan(None)
         text = self.text().str.replace_all(_SPACERS, "")
         marked = text.filter(text.str.contains(r"^[\d.,]*[.,]\d+$"))
-        if marked.str.contains(r"\..*[.,]").any() or marked.str.contains(r"^(0,|\d{4,},)|,(\d\d?|\d{4,})$").any():
+        if (
+            marked.str.contains(r"\..*[.,]").any()
+            or marked.str.contains(r"^(0,|\d{4,},)|,(\d\d?|\d{4,})$").any()
+        ):
             if marked.str.contains(",").any() or marked.str.contains(r"\.\d{3}\.").any():
                 text = text.str.replace_all(r"\.(\d{3})\b", "$1").str.replace(",", ".", literal=True)
         elif marked.str.contains(r",.*[.,]").any():

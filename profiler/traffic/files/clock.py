@@ -20,7 +20,10 @@ def read_times(cells: Cells) -> dict[str, pl.Series]:
     values = cells.values
     if values.dtype in (pl.Datetime, pl.Date):
         return {"start_ns": values.dt.epoch("ns")}
-    if values.dtype.is_numeric() or not values.cast(pl.String, strict=False).str.contains(":|.[-/]").any():
+    if (
+        values.dtype.is_numeric()
+        or not values.cast(pl.String, strict=False).str.contains(":|[^eE][-/]").any()
+    ):
         numbers = cells.numbers()
         if numbers.null_count() < numbers.len() or not cells.text().is_not_null().any():
             wrong = cells.text().is_not_null() & ~numbers.is_finite().fill_null(False)
@@ -89,7 +92,9 @@ def _nanoseconds(frame: pl.DataFrame, source: Source, unit: str | None, usual: s
     micros = (numbers * (SECONDS_PER_UNIT[unit] * 1e6)).round()
     if (far := (micros > 9e15) | (micros < -1e14)).any():
         row = far.arg_true()[0]
-        cause = f"the time {numbers[row]:g} is out of range in the unit {unit}. Check it, or give --time-unit."
+        cause = (
+            f"the time {numbers[row]:g} is out of range in the unit {unit}. Check it, or give --time-unit."
+        )
         raise source.error(cause, frame["line"][row])
     return micros.cast(pl.Int64) * 1000
 

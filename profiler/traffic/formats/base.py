@@ -24,6 +24,7 @@ class Reading:
     subagent_clock: str | None = None
     prompts: Prompts = field(default_factory=Prompts)
     blocks_from_text: bool = False
+    stated_block_tokens: set[int] = field(default_factory=set)
     skipped: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
 
@@ -40,8 +41,15 @@ class TraceFile:
 
     def records(self) -> Iterator[Record]:
         """Records with folded names: `startTime` and `start_time` are both `starttime`."""
-        for self.line, record in records(self.source, self.layout, self.reading.skipped):
+        for line, record in records(self.source, self.layout, self.reading.skipped):
+            self.line = line
             yield folded(record)
+
+    def paged_records(self) -> Iterator[Record]:
+        """The same, for sources whose API answers with pages of `{"data": [...]}`."""
+        for record in self.records():
+            page = record.get("data")
+            yield from map(folded, page) if isinstance(page, list) else [record]
 
     def skip(self, reason: str, rows: int = 1) -> None:
         self.reading.skipped[reason] += rows
@@ -49,6 +57,10 @@ class TraceFile:
 
 def folded(record: Record) -> Record:
     return {fold(name): value for name, value in record.items()}
+
+
+def is_page_of(source: Source, layout: Layout, telltale_field: str) -> bool:
+    return source.kind == "json" and layout.has("data") and f'"{telltale_field}"'.encode() in source.head
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,16 @@ from profiler.traffic.table import COLUMNS
 from search_space.errors import BadInputError
 
 _BATCH_CALLS = 20_000
-_AS_RECORDED = ("time", "session", "model", "input_tokens", "output_tokens", "cached_tokens", "wait_s", "latency_s")
+_AS_RECORDED = (
+    "time",
+    "session",
+    "model",
+    "input_tokens",
+    "output_tokens",
+    "cached_tokens",
+    "wait_s",
+    "latency_s",
+)
 _EXTRA_TOKENS = 100
 
 
@@ -47,7 +56,9 @@ class Call:
     """Further columns of the table, already in their types."""
 
 
-def read_calls(file: TraceFile, calls: Iterable[Call], *, may_be_partial: bool = False) -> pl.DataFrame:
+def read_calls(
+    file: TraceFile, calls: Iterable[Call], *, may_be_partial: bool = False, time_unit: str | None = "s"
+) -> pl.DataFrame:
     """`may_be_partial` is for telemetry, which often logs a part of the prompt without saying so."""
     remaining, frames = iter(calls), []
     try:
@@ -61,15 +72,19 @@ def read_calls(file: TraceFile, calls: Iterable[Call], *, may_be_partial: bool =
         raise file.source.error(f"the field {error} is missing.", file.line) from None
     except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
         raise file.source.error(f"a field has the wrong kind of value ({error}).", file.line) from None
-    return joined(file, frames, "s")
+    return joined(file, frames, time_unit)
 
 
 def _row(file: TraceFile, call: Call, may_be_partial: bool) -> dict[str, Any]:
-    row = {name: as_text(getattr(call, name)) for name in (*_AS_RECORDED, "end")}
+    row: dict[str, Any] = {name: as_text(getattr(call, name)) for name in (*_AS_RECORDED, "end")}
     row |= {LINE: call.line} | dict(call.other)
     settings = request_settings(call.settings)
     limit = settings.get("max_tokens", settings.get("max_completion_tokens"))
-    sampling = {"temperature": settings.get("temperature"), "top_p": settings.get("top_p"), "max_tokens": limit}
+    sampling = {
+        "temperature": settings.get("temperature"),
+        "top_p": settings.get("top_p"),
+        "max_tokens": limit,
+    }
     row |= {name: value for name, value in sampling.items() if value is not None}
     if call.messages:
         row |= _prompt(file, call, call.messages, settings, may_be_partial)
@@ -77,7 +92,11 @@ def _row(file: TraceFile, call: Call, may_be_partial: bool) -> dict[str, Any]:
 
 
 def _prompt(
-    file: TraceFile, call: Call, messages: list[dict[str, Any]], settings: dict[str, Any], may_be_partial: bool
+    file: TraceFile,
+    call: Call,
+    messages: list[dict[str, Any]],
+    settings: dict[str, Any],
+    may_be_partial: bool,
 ) -> dict[str, Any]:
     prompts = file.reading.prompts
     places = prompts.places(messages)
@@ -109,7 +128,11 @@ def _frame(file: TraceFile, rows: list[dict[str, Any]]) -> pl.DataFrame:
         for name, value in row.items():
             if value is not None:
                 columns[name][index] = value
-    cells = {name: pl.Series(columns.pop(name), dtype=pl.String) for name in (*_AS_RECORDED, "end") if name in columns}
+    cells = {
+        name: pl.Series(columns.pop(name), dtype=pl.String)
+        for name in (*_AS_RECORDED, "end")
+        if name in columns
+    }
     batch = pl.DataFrame(cells | {LINE: pl.Series(columns.pop(LINE), dtype=pl.UInt32)})
     frame = typed(file, batch, {name: name for name in _AS_RECORDED})
     if "end" in batch and "time" in batch:

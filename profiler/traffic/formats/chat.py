@@ -11,11 +11,12 @@ from profiler.traffic.files.source import fold
 Message = dict[str, Any]
 
 _WHOLE_NUMBERS = "max_tokens max_completion_tokens min_tokens n seed top_k top_logprobs priority"
-_NUMBERS = "temperature top_p min_p typical_p frequency_penalty presence_penalty repetition_penalty repeat_penalty"
-_OTHERS = """stop stop_token_ids ignore_eos logit_bias logprobs response_format tool_choice parallel_tool_calls
-    reasoning_effort verbosity prediction modalities prompt_cache_key cache_salt cache_prompt chat_template_kwargs
-    structured_outputs guided_json guided_regex guided_choice guided_grammar grammar json_schema
-    add_generation_prompt continue_final_message skip_special_tokens"""
+_NUMBERS = """temperature top_p min_p typical_p frequency_penalty presence_penalty repetition_penalty
+    repeat_penalty"""
+_OTHERS = """stop stop_token_ids ignore_eos logit_bias logprobs response_format tool_choice
+    parallel_tool_calls reasoning_effort verbosity prediction modalities prompt_cache_key cache_salt
+    cache_prompt chat_template_kwargs structured_outputs guided_json guided_regex guided_choice
+    guided_grammar grammar json_schema add_generation_prompt continue_final_message skip_special_tokens"""
 _SETTINGS: dict[str, tuple[str, type | None]] = {
     fold(name): (name, kind)
     for names, kind in ((_WHOLE_NUMBERS, int), (_NUMBERS, float), (_OTHERS, None))
@@ -62,6 +63,13 @@ def sent_messages(value: Any) -> list[Message] | None:
     raise ValueError("messages must be a list of objects, each with a role")
 
 
+def with_system(instructions: Any, messages: list[Message] | None) -> list[Message] | None:
+    """For APIs that take the system prompt apart from the messages."""
+    if not messages or not instructions or messages[0]["role"] in ("system", "developer"):
+        return messages
+    return [{"role": "system", "content": instructions}, *messages]
+
+
 def tool_list(value: Any) -> list[Any] | None:
     value = decoded(value)
     if not value or not isinstance(value, list):
@@ -102,7 +110,7 @@ def _logged_message(item: Message) -> list[Message] | None:
         call = tool_call(item.get("call_id"), item.get("name"), item.get("arguments"))
         return [{"role": "assistant", "content": None, "tool_calls": [call]}]
     if item.get("type") == "function_call_output":
-        return [_tool_result(item.get("call_id"), item.get("output"))]
+        return [tool_result(item.get("call_id"), item.get("output"))]
     role = str(item.get("role")).lower()
     role = _ROLES.get(role, role)
     if role not in _KNOWN_ROLES:
@@ -131,7 +139,7 @@ def _from_parts(role: str, parts: list[dict[str, Any]]) -> list[Message] | None:
             case "tool_call":
                 calls.append(tool_call(part.get("id"), part.get("name"), part.get("arguments")))
             case "tool_call_response":
-                messages.append(_tool_result(part.get("id"), part.get("response", part.get("result"))))
+                messages.append(tool_result(part.get("id"), part.get("response", part.get("result"))))
             case "reasoning":
                 continue
             case _:
@@ -141,6 +149,6 @@ def _from_parts(role: str, parts: list[dict[str, Any]]) -> list[Message] | None:
     return messages
 
 
-def _tool_result(call_id: Any, result: Any) -> Message:
+def tool_result(call_id: Any, result: Any) -> Message:
     content = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
     return {"role": "tool", "tool_call_id": call_id, "content": content}

@@ -19,7 +19,9 @@ _NAMES = {
 def _read(file: TraceFile) -> pl.DataFrame:
     requests = read_flat(file, _NAMES, "ms")
     if "start_ns" in requests and not file.reading.time_unit and (requests["start_ns"] % 10**6 != 0).any():
-        file.reading.notes.append("Times have fractions. If they are seconds from the start, give --time-unit s.")
+        file.reading.notes.append(
+            "Times have fractions. If they are seconds from the start, give --time-unit s."
+        )
     return requests.with_columns(pl.col("wait_s") / 1000) if "wait_s" in requests else requests
 
 
