@@ -53,11 +53,8 @@ def infer_block_tokens(requests: pl.DataFrame, usual: int | None, label: str) ->
     if ids.size:
         longest = ids.argmax()
         near = round(tokens[longest] / ids[longest])
-        sizes = [
-            usual or 1,
-            *(2**power for power in range(15)),
-            *range(max(near - 2, 1), near + near // 4 + 3),
-        ]
+        around = sorted(range(max(near - 2, 1), near + near // 4 + 3), key=lambda size: abs(size - near))
+        sizes = [usual or 1, *(2**power for power in range(15)), *around]
         fits = [
             max(np.mean(-(-tokens // size) == ids), np.mean(tokens // size == ids)) for size in sizes[:600]
         ]

@@ -89,7 +89,7 @@ class Cells:
         """Lists of integers, signed or not, as 64 unsigned bits each."""
         lists = self.values
         if not isinstance(lists.dtype, pl.List):
-            lists = self.text().str.extract_all(r"[^\s,;|\[\]\"']+")
+            lists = self.text().str.replace_all(r"\.0+\b", "").str.extract_all(r"[^\s,;|\[\]\"']+")
         wide = lists.cast(pl.List(pl.Int128), strict=False)
         wrong = pl.element().is_between(-(2**63), 2**64 - 1).not_().fill_null(True)
         self.refuse(wide.list.eval(wrong).list.any(), "is not a list of 64-bit integers.")

@@ -20,10 +20,7 @@ def read_times(cells: Cells) -> dict[str, pl.Series]:
     values = cells.values
     if values.dtype in (pl.Datetime, pl.Date):
         return {"start_ns": values.dt.epoch("ns")}
-    if (
-        values.dtype.is_numeric()
-        or not values.cast(pl.String, strict=False).str.contains(":|[^eE][-/]").any()
-    ):
+    if values.dtype.is_numeric() or not values.cast(pl.String, strict=False).str.contains(r":|\d[-/]").any():
         numbers = cells.numbers()
         if numbers.null_count() < numbers.len() or not cells.text().is_not_null().any():
             wrong = cells.text().is_not_null() & ~numbers.is_finite().fill_null(False)

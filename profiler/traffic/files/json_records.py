@@ -15,7 +15,7 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff]*")
 
 def is_one_a_line(source: Source) -> bool:
     """Whether the file can be streamed by lines. Any other JSON is read whole."""
-    first, newline, rest = source.head.lstrip().partition(b"\n")
+    first, newline, rest = re.sub(rb"\r\n?", b"\n", source.head.lstrip()).partition(b"\n")
     if not first.startswith(b"{"):
         return False
     if not newline:
@@ -45,8 +45,12 @@ def records_of_lines(
 def _is_cut_off(text: str) -> bool:
     try:
         json.loads(text)
+    except json.JSONDecodeError as error:
+        text = text.rstrip()
+        ran_out = error.pos >= len(text) or error.msg.startswith("Unterminated") or not text.endswith("}")
+        return ran_out and text.lstrip().startswith("{")
     except (ValueError, RecursionError):
-        return text.lstrip().startswith("{")
+        return False
     return False
 
 

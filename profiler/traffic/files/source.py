@@ -21,6 +21,7 @@ CHUNK_BYTES = 8 * MIB
 HEAD_BYTES = 64 * 1024
 BOM = b"\xef\xbb\xbf"
 
+_JSON_UNDER_A_TITLE = re.compile(rb'.*\n(?:(?:#|//).*\n)*\s*(?:\[\s*)?\{\s*"')
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive or a spreadsheet; unpack it, or save it as CSV",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or use gzip",
@@ -61,7 +62,11 @@ class Source:
             raise self.error("the file is not UTF-8 text. Save it as UTF-8.")
         if not self.head.strip():
             raise self.error("the file is empty.")
-        return "json" if re.match(rb"\s*(\{|\[\s*[\[\]{])", self.head) else "text"
+        if re.match(rb"\s*(\{|\[\s*[\[\]{])", self.head):
+            return "json"
+        if _JSON_UNDER_A_TITLE.match(self.head.lstrip()):
+            raise BadInputError(f"{self.label}, line 1: JSON allows no title, comment or fence. Remove it.")
+        return "text"
 
     def decode(self, data: bytes, line: int) -> str:
         try:

@@ -23,7 +23,7 @@ _SETTINGS: dict[str, tuple[str, type | None]] = {
     for name in names.split()
 }
 _ROLES = {"human": "user", "ai": "assistant", "model": "assistant"}
-_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
+_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
 
 def request_settings(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,8 +59,16 @@ def sent_messages(value: Any) -> list[Message] | None:
     if isinstance(value, str):
         return [{"role": "user", "content": value}]
     if isinstance(value, list) and all(isinstance(item, dict) and "role" in item for item in value):
-        return value
+        return [item if item["role"] in _KNOWN_ROLES else _with_plain_role(item) for item in value]
     raise ValueError("messages must be a list of objects, each with a role")
+
+
+def _with_plain_role(message: Message) -> Message:
+    role = str(message["role"]).strip().lower()
+    role = _ROLES.get(role, role)
+    if role not in _KNOWN_ROLES:
+        raise ValueError(f"the role {role[:40]!r} is not one of {', '.join(_KNOWN_ROLES)}")
+    return message | {"role": role}
 
 
 def with_system(instructions: Any, messages: list[Message] | None) -> list[Message] | None:
