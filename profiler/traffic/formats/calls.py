@@ -78,7 +78,7 @@ def read_calls(
 def _row(file: TraceFile, call: Call, may_be_partial: bool) -> dict[str, Any]:
     row: dict[str, Any] = {name: as_text(getattr(call, name)) for name in (*_AS_RECORDED, "end")}
     row |= {LINE: call.line} | dict(call.other)
-    settings = request_settings(call.settings)
+    settings = request_settings(call.settings, has_tools=bool(call.tools))
     limit = settings.get("max_tokens", settings.get("max_completion_tokens"))
     sampling = {
         "temperature": settings.get("temperature"),

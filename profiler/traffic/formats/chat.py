@@ -26,7 +26,7 @@ _ROLES = {"human": "user", "ai": "assistant", "model": "assistant"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
 
-def request_settings(fields: Mapping[str, Any]) -> dict[str, Any]:
+def request_settings(fields: Mapping[str, Any], *, has_tools: bool) -> dict[str, Any]:
     """Those of a log's fields that a chat request can carry. A server would refuse the rest."""
     settings = {}
     for spelled, value in fields.items():
@@ -39,7 +39,13 @@ def request_settings(fields: Mapping[str, Any]) -> dict[str, Any]:
             settings[name] = value
         else:
             settings[name] = kind(_number(name, value))
-    return settings
+    # Loggers echo these defaults, which servers refuse without what they refer to.
+    met = {
+        "tool_choice": has_tools,
+        "parallel_tool_calls": has_tools,
+        "top_logprobs": settings.get("logprobs"),
+    }
+    return {name: value for name, value in settings.items() if met.get(name, True)}
 
 
 def _number(name: str, value: Any) -> float:

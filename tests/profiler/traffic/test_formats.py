@@ -161,3 +161,10 @@ def test_a_preset_is_read_by_its_name(name: str, monkeypatch: pytest.MonkeyPatch
 def test_the_examples_are_read_whole(name: str, format: str) -> None:
     traffic = read_traffic([Path(__file__).parents[3] / "examples" / name])
     assert (traffic.format, traffic.skipped) == (format, {})
+
+
+def test_settings_that_refer_to_something_absent_are_not_sent(read: Read) -> None:
+    row = {"messages": [user("hi")], "tool_choice": "auto", "top_logprobs": 0}
+    bare, with_tools = bodies(read(jsonl(row, row | {"tools": [{"name": "now"}]})))
+    assert bare == {"messages": [user("hi")]}
+    assert with_tools["tool_choice"] == "auto"
