@@ -9,6 +9,7 @@ from profiler.replay.fillers import OutOfTextError
 from profiler.sample import Sample
 from profiler.slo import Slo
 
+MOST_WINDOWS = 8
 _SMALLEST_STEP = 1.25
 _LARGEST_STEP = 2.0
 _WIDEST_BRACKET = 1.65

@@ -86,7 +86,8 @@ def summarize(replay: Replay, readings: Readings | None = None) -> Sample:
     ]
     busy_s = _covered(spans)
     # Warming between the sessions of a one-at-a-time replay is no part of its time.
-    window_s = max(1e-9, busy_s if replay.plan.one_at_a_time else replay.closed - replay.opened)
+    is_probe = replay.plan.streams == 1 and not replay.plan.whole_tasks
+    window_s = max(1e-9, busy_s if is_probe else replay.closed - replay.opened)
     delivered = sum(
         record.output_tokens * sum(map(replay.in_window, record.deltas)) / len(record.deltas)
         for record in replay.records
@@ -109,7 +110,7 @@ def summarize(replay: Replay, readings: Readings | None = None) -> Sample:
         lost_tokens=round(lost) if reports_cache else None,
         in_flight=sum(max(0.0, end - start) for start, end in spans) / window_s,
         busy_share=busy_s / window_s,
-        prefill_share=min(1.0, _prefill_s(done) / busy_s) if done and busy_s else None,
+        prefill_share=_prefill_share(replay, done, busy_s) if done and busy_s else None,
         lag_p95_s=float(np.percentile(replay.lags_s or [0.0], 95)),
         lag_max_s=max(replay.lags_s, default=0.0),
         readings=readings or Readings(),
@@ -139,11 +140,19 @@ def _latencies(replay: Replay, done: list[Record], missed: int) -> dict[Latency,
     return latencies
 
 
-def _prefill_s(done: list[Record]) -> float:
-    """The requests that waited least show what a prompt token costs."""
+def _prefill_share(replay: Replay, done: list[Record], busy_s: float) -> float:
+    """The lesser of two estimates that each err upward."""
+    # The requests that waited least show what a prompt token costs, unless all of them queued.
     computed = [max(1, record.input_tokens - (record.cached_tokens or 0)) for record in done]
     costs = [(record.deltas[0] - record.due) / tokens for record, tokens in zip(done, computed, strict=True)]
-    return min(costs) * sum(computed)
+    # Busy time in which no output flowed at the usual pace went on prompts.
+    steps = np.concatenate([np.diff(record.deltas) for record in done])
+    step_s = 2 * float(np.percentile(steps, 25)) if steps.size else 0.0
+    outputs = sorted(
+        time for record in replay.records for time in record.deltas[1:] if replay.in_window(time)
+    )
+    decoding_s = float(np.minimum(np.diff(outputs), step_s).sum())
+    return max(0.0, min(min(costs) * sum(computed), busy_s - decoding_s)) / busy_s
 
 
 def _covered(spans: Iterable[tuple[float, float]]) -> float:

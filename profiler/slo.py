@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Literal, Self, cast, get_args
+from typing import Annotated, Literal, Self, cast, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from search_space.errors import BadInputError
 
@@ -26,6 +26,9 @@ def parse_seconds(value: object) -> object:
     if not text or len(text) > 64 or _PART.sub("", text):
         raise BadInputError(f"{value[:64]!r} is not a duration; give a unit, as in 100ms, 2s or 30m")
     return sum(float(number) * _UNITS[unit] for number, unit in _PART.findall(text))
+
+
+Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(allow_inf_nan=False)]
 
 
 class Term(BaseModel):

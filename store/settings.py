@@ -18,6 +18,7 @@ class Settings(BaseSettings):
     broker_url: SecretStr | None = None
     api_key: SecretStr | None = None
     gateway_key: SecretStr | None = None
+    bench_key: SecretStr | None = None
     llama_server: Path | None = None
     llama_build: Literal["auto", "compile", "conda-forge"] = "auto"
     lease_s: float = Field(default=20.0, gt=0)

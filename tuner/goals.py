@@ -4,14 +4,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from profiler.capacity import bracket, capacity, search_loads
+from profiler.capacity import MOST_WINDOWS, bracket, capacity, search_loads
 from profiler.replay.planner import Window
 from profiler.sample import Sample
 from tuner.records import Protocol, Reading, Setup
 from tuner.rig import Stand
 from tuner.spec import Objective
 
-MOST_WINDOWS = 8
 _FEWEST_SINGLE_REQUESTS = 4
 _PRESSURE_WEIGHT = 0.3
 

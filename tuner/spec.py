@@ -1,13 +1,12 @@
 """What a user asks for."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from profiler.slo import Slo, parse_seconds
+from profiler.slo import Seconds, Slo
 
 Objective = Literal["throughput", "latency", "cost"]
-Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(allow_inf_nan=False)]
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
 
 

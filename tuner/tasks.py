@@ -1,5 +1,6 @@
 """All of the Celery code. A message only wakes a worker; the job's lease decides who runs it."""
 
+import os
 import signal
 import sqlite3
 import sys
@@ -30,7 +31,10 @@ def work(settings: Settings) -> None:
     db, app = Database(settings), _celery(_broker_url(settings))
 
     def run_and_wake(job_id: str) -> None:
-        run_job(db, settings, job_id)
+        try:
+            run_job(db, settings, job_id)
+        except SystemExit:  # The job is handed back by now. Celery would take this for a failed task.
+            os._exit(0)
         _prune_delivered(settings)
         wake_due(db, settings)
 

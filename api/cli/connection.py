@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
-import httpx
-
 from api.cli.client import Client
 from api.errors import ServiceError
 from api.service.home import Home, HomeInUseError
 from api.service.keeper import Keeper
-from search_space.errors import BadInputError
+from api.urls import checked_url
 from store.settings import Settings
 
 STARTING_SERVICE_S = 90.0
@@ -27,7 +25,8 @@ class Connection:
 @contextmanager
 def connect(settings: Settings) -> Iterator[Connection]:
     with ExitStack() as stack:
-        url, embedded = (_checked(settings.url), None) if settings.url else _find_or_start(settings, stack)
+        named = settings.url and checked_url(settings.url, called="TRIMTAB_URL")
+        url, embedded = (named, None) if named else _find_or_start(settings, stack)
         yield Connection(stack.enter_context(closing(Client(url, settings))), embedded)
 
 
@@ -48,13 +47,3 @@ def _find_or_start(settings: Settings, stack: ExitStack) -> tuple[str, Keeper | 
         else:
             return service.url, service.keeper
     raise ServiceError(f"a service holds {settings.home}, but does not answer; its logs are there")
-
-
-def _checked(url: str) -> str:
-    try:
-        parts = httpx.URL(url)
-    except httpx.InvalidURL:
-        parts = httpx.URL()
-    if parts.scheme not in ("http", "https") or not parts.host:
-        raise BadInputError("TRIMTAB_URL is not a URL such as http://127.0.0.1:8700")
-    return url

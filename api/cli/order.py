@@ -4,12 +4,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from api.validation import explain
 from search_space.errors import BadInputError
 from tuner.spec import TuneSpec
+
+M = TypeVar("M", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -38,25 +41,29 @@ def make_spec(
     draft_model: str | None = None,
     **options: object,
 ) -> TuneSpec:
-    """Options that are None take the spec's defaults."""
     model = _located(model)
-    fields = {
-        "name": _name_of(model) if name is None else name,
-        "model": model,
-        "draft_model": draft_model and _located(draft_model),
-        "slo": _slo_terms(slo),
+    return validated(
+        TuneSpec,
+        name=_name_of(model) if name is None else name,
+        model=model,
+        draft_model=draft_model and _located(draft_model),
+        slo=slo_terms(slo),
         **options,
-    }
+    )
+
+
+def validated(kind: type[M], **options: object) -> M:
+    """Options that are None take the model's defaults. Errors name them as they are typed."""
     try:
-        return TuneSpec.model_validate({key: value for key, value in fields.items() if value is not None})
+        return kind.model_validate({key: value for key, value in options.items() if value is not None})
     except ValidationError as error:
-        raise BadInputError(
-            explain(error.errors(), lambda location: _option_name(str(location[0])))
-        ) from None
+        raise BadInputError(explain(error.errors(), _option_name)) from None
 
 
-def _option_name(field: str) -> str:
-    return "MODEL" if field == "model" else "--" + field.replace("_", "-")
+def _option_name(location: Sequence[object]) -> str:
+    if not location:
+        return "options"
+    return "MODEL" if location[0] == "model" else f"--{location[0]}".replace("_", "-")
 
 
 def _located(model: str) -> str:
@@ -75,7 +82,7 @@ def _name_of(model: str) -> str:
     return re.sub(r"[^a-z0-9._-]+", "-", last).strip("._-")[:63] or "model"
 
 
-def _slo_terms(texts: Sequence[str]) -> dict[str, str]:
+def slo_terms(texts: Sequence[str]) -> dict[str, str]:
     terms: dict[str, str] = {}
     for text in (part for given in texts for part in given.split(",")):
         term, equals, limit = (part.strip() for part in text.partition("="))

@@ -2,13 +2,12 @@
 
 import json
 import shlex
-from collections.abc import Iterable, Sequence
 
 from rich.console import Console
-from rich.padding import Padding
-from rich.table import Column, Table
+from rich.table import Column
 from rich.text import Text
 
+from api.cli.tables import Cells, print_table
 from api.cli.terminal import printable
 from api.cli.wording import clock, knob_list, knob_value, number
 from api.schemas import EndpointView
@@ -29,22 +28,22 @@ _VERDICT_STYLES: dict[GateVerdict, str] = {
     "not_applicable": "dim",
 }
 
-Cells = Sequence[str | Text]
-
 
 def show_report(out: Console, report: Report) -> None:
     headline, style = _HEADLINES[report.outcome]
     out.print()
     out.print(Text.assemble((headline, style), printable(f": {report.reason}" if report.reason else "")))
-    _table(out, _summary(report))
+    print_table(out, _summary(report))
     _figures(out, report)
     changes = [(c.knob, knob_value(c.before), "->", knob_value(c.after)) for c in report.changes]
     adopted = report.outcome in ("promoted", "recommended")
-    _table(out, changes, "What changed" if adopted else "What the finalist would have changed")
+    print_table(out, changes, "What changed" if adopted else "What the finalist would have changed")
     gates = [(g.gate, Text(_words(g.verdict), _VERDICT_STYLES[g.verdict]), g.summary) for g in report.gates]
-    _table(out, gates, "Gates")
-    _table(out, [_rejection(t) for t in report.trials if t.status not in ("passed", "running")], "Rejected")
-    _table(out, [("-", note) for note in report.notes], "Notes")
+    print_table(out, gates, "Gates")
+    print_table(
+        out, [_rejection(t) for t in report.trials if t.status not in ("passed", "running")], "Rejected"
+    )
+    print_table(out, [("-", note) for note in report.notes], "Notes")
     if report.winner:
         _command(out, "To run this engine yourself", report.winner.command)
 
@@ -95,7 +94,7 @@ def _figures(out: Console, report: Report) -> None:
         (f.name, *map(number, (f.before, f.after)[: len(sides)]), f.unit, Text(printable(f.note), "dim"))
         for f in report.figures
     ]
-    _table(out, rows, "Measured", columns)
+    print_table(out, rows, "Measured", columns)
 
 
 def _rejection(trial: TrialView) -> Cells:
@@ -106,21 +105,6 @@ def _rejection(trial: TrialView) -> Cells:
 
 def _words(name: str) -> str:
     return name.replace("_", " ").replace("slo", "SLO")
-
-
-def _table(
-    out: Console, rows: Sequence[Cells], title: str = "", columns: Iterable[Column | str] = ()
-) -> None:
-    if not rows:
-        return
-    table = Table(*columns, box=None, pad_edge=False, header_style="dim")
-    table.show_header = bool(table.columns)
-    for row in rows:
-        table.add_row(*(printable(cell) if isinstance(cell, str) else cell for cell in row))
-    for column in table.columns:
-        column.overflow = "fold"
-    out.print(f"\n{title}" if title else "", style="bold")
-    out.print(Padding.indent(table, 2))
 
 
 def _command(out: Console, title: str, command: str) -> None:

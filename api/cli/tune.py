@@ -1,18 +1,15 @@
 """`trimtab tune`: its options."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from api.cli import options
+from api.cli.options import option
 from api.cli.terminal import JsonFlag
 
 
-def _option(metavar: str, description: str) -> Any:
-    return typer.Option(metavar=metavar, help=description, show_default=False)
-
-
-# An option that is left out is None here, so that the defaults live in TuneSpec alone.
 def tune(
     context: typer.Context,
     model: Annotated[
@@ -22,64 +19,44 @@ def tune(
         ),
     ],
     traffic: Annotated[
-        list[str] | None,
-        _option(
-            "FILE...",
-            "Files, a folder, or a preset: coding-agent, chat, rag or batch. Else one person chats.",
-        ),
+        list[str] | None, option("FILE...", f"{options.TRAFFIC_HELP} Else one person chats.")
     ] = None,
-    slo: Annotated[
-        list[str] | None,
-        _option(
-            "TERM=LIMIT", "As in ttft_p95=2s; may be repeated. 8x is eight times stock's unloaded latency."
-        ),
-    ] = None,
-    name: Annotated[str | None, _option("TEXT", "The endpoint's name. By default the model's.")] = None,
-    objective: Annotated[str | None, _option("TEXT", "throughput (the default), latency or cost.")] = None,
-    engine: Annotated[str | None, _option("NAME", "The engine to tune.")] = None,
-    budget: Annotated[str | None, _option("TIME", "Time for measuring; 30m by default.")] = None,
-    baseline: Annotated[str | None, _option("'FLAGS'", "The engine flags that you run today.")] = None,
+    slo: options.SloTerms = None,
+    name: Annotated[str | None, option("TEXT", "The endpoint's name. By default the model's.")] = None,
+    objective: Annotated[str | None, option("TEXT", "throughput (the default), latency or cost.")] = None,
+    engine: Annotated[str | None, option("NAME", "The engine to tune.")] = None,
+    budget: Annotated[str | None, option("TIME", "Time for measuring; 30m by default.")] = None,
+    baseline: Annotated[str | None, option("'FLAGS'", "The engine flags that you run today.")] = None,
     serve: Annotated[
         bool, typer.Option("--serve", help="Stay in the foreground afterwards, serving.")
     ] = False,
     replace: Annotated[
         bool, typer.Option("--replace", help="Cancel this name's unfinished run if its options differ.")
     ] = False,
-    traffic_format: Annotated[
-        str | None,
-        typer.Option("--format", metavar="NAME", help="The traffic's format, if not the detected one."),
-    ] = None,
-    traffic_model: Annotated[
-        str | None, _option("NAME", "Keep only the requests made to this model.")
-    ] = None,
-    shrink: Annotated[int | None, _option("N", "Divide the lengths of traffic without text by this.")] = None,
-    text: Annotated[
-        Path | None, _option("FILE", "Real text for the prompts of traffic that has none.")
-    ] = None,
-    prefix_hit_ratio: Annotated[
-        float | None, _option("SHARE", "Prompt tokens that repeat a prefix, if the traffic does not show it.")
-    ] = None,
-    max_wait: Annotated[
-        str | None, _option("TIME", "The cap on waits between turns; 10s by default.")
-    ] = None,
-    draft_model: Annotated[str | None, _option("MODEL", "A small model to try for speculation.")] = None,
+    traffic_format: options.TrafficFormat = None,
+    traffic_model: options.TrafficModel = None,
+    shrink: options.Shrink = None,
+    text: options.Text = None,
+    prefix_hit_ratio: options.PrefixHitRatio = None,
+    max_wait: options.MaxWait = None,
+    draft_model: Annotated[str | None, option("MODEL", "A small model to try for speculation.")] = None,
     context_length: Annotated[
         int | None, typer.Option("--context", metavar="TOKENS", help="The context length that requests need.")
     ] = None,
     window: Annotated[
-        str | None, _option("TIME", "The length of a replay. By default from the budget.")
+        str | None, option("TIME", "The length of a replay. By default from the budget.")
     ] = None,
-    max_trials: Annotated[int | None, _option("N", "End the search after this many trials.")] = None,
-    pairs: Annotated[int | None, _option("N", "Pairs of launches in the confirmation; 5 by default.")] = None,
-    min_gain: Annotated[float | None, _option("SHARE", "The least gain to promote; 0.03 by default.")] = None,
+    max_trials: Annotated[int | None, option("N", "End the search after this many trials.")] = None,
+    pairs: Annotated[int | None, option("N", "Pairs of launches in the confirmation; 5 by default.")] = None,
+    min_gain: Annotated[float | None, option("SHARE", "The least gain to promote; 0.03 by default.")] = None,
     max_tail_growth: Annotated[
-        float | None, _option("SHARE", "How much worse a tail outside the SLO may get; 0.25 by default.")
+        float | None, option("SHARE", "How much worse a tail outside the SLO may get; 0.25 by default.")
     ] = None,
-    max_kl: Annotated[float | None, _option("NATS", "The fidelity gate's mean KL; 0.01 by default.")] = None,
+    max_kl: Annotated[float | None, option("NATS", "The fidelity gate's mean KL; 0.01 by default.")] = None,
     min_agreement: Annotated[
-        float | None, _option("SHARE", "The fidelity gate's top-1 agreement; 0.95 by default.")
+        float | None, option("SHARE", "The fidelity gate's top-1 agreement; 0.95 by default.")
     ] = None,
-    seed: Annotated[int | None, _option("N", "Seeds the search and the replays; 0 by default.")] = None,
+    seed: options.Seed = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Tune a model for its traffic and SLO, and serve the winner."""

@@ -16,7 +16,7 @@ from api.cli.terminal import console, print_json, say
 from api.cli.traffic import save_traffic
 from api.errors import ServiceError
 from api.schemas import EndpointView, Submitted
-from api.texts import check_text
+from api.texts import read_text
 from search_space.errors import BadInputError
 from store.settings import Settings
 from tuner.report import Report
@@ -45,7 +45,7 @@ def carry_out(order: Order, *, serve: bool, as_json: bool, question: str | None 
 def _check_and_read(order: Order, settings: Settings, scratch: Path) -> Path | None:
     """Find all bad input before a service starts. Returns the traffic in the form that is uploaded."""
     if order.text:
-        check_text(order.text, called=str(order.text))
+        read_text(order.text, called=str(order.text))
     placeholders = {
         "traffic": "pending" if order.traffic else None,
         "text": "pending" if order.text else None,

@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, Query, Request
 
 from api.rest.context import Given
 from api.schemas import Upload
-from api.texts import check_text
+from api.texts import read_text
 from profiler.traffic.profile import Profile, profile_traffic
 from profiler.traffic.reading import read_traffic
 from store.blobs import Blobs
@@ -68,5 +68,5 @@ def upload_traffic(
 @router.post("/texts", status_code=201, openapi_extra=FILE_BODY)
 def upload_text(body: Body, context: Given) -> Upload:
     """Real text in UTF-8, to fill the prompts of traffic that has none."""
-    check_text(body, called="the upload")
+    read_text(body, called="the upload")
     return Upload(id=Blobs(context.settings).put_file(body))

@@ -1,6 +1,8 @@
 """The background thread that keeps a service's children alive."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -23,7 +25,11 @@ class Keeper:
 
     def check(self, wait_s: float | None = 0) -> None:
         """Raise ServiceError if a child has been given up, now or within `wait_s`. None waits for ever."""
-        if self._failed.wait(wait_s):
+        deadline = time.monotonic() + (math.inf if wait_s is None else wait_s)
+        # Not a wait on the event: Polars' handler of Ctrl-C makes such a wait deaf to it.
+        while not self._failed.is_set() and (left_s := deadline - time.monotonic()) > 0:
+            time.sleep(min(left_s, TICK_S))
+        if self._failed.is_set():
             raise ServiceError(self._failure)
 
     def __enter__(self) -> Self:

@@ -1,5 +1,8 @@
 """Sending one chat request and timing its stream."""
 
+import asyncio
+import contextlib
+import resource
 import time
 from dataclasses import dataclass, field
 from types import TracebackType
@@ -38,8 +41,9 @@ class Record:
 
 class Client:
     def __init__(self, url: str, model: str, key: str | None = None) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
+        self.url = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
         self.model = model
+        _allow_many_sockets()
         self.http = aiohttp.ClientSession(
             # A capped pool would queue requests here, and so cap the load.
             connector=aiohttp.TCPConnector(limit=0),
@@ -55,6 +59,20 @@ class Client:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         await self.http.close()
+
+    async def models(self) -> list[str]:
+        """At least one name."""
+        try:
+            async with asyncio.timeout(30), self.http.get(f"{self.url}/v1/models") as response:
+                await _require_success(response)
+                names = [str(model["id"]) for model in from_json(await response.read())["data"]]
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ServerError(_describe(error)) from error
+        except (ValueError, LookupError, TypeError):
+            names = []
+        if not names:
+            raise ServerError("/v1/models lists no model; name one with --model")
+        return names
 
     async def complete(self, body: Body) -> Body:
         """An untimed, unstreamed answer."""
@@ -75,6 +93,8 @@ class Client:
                 record.ended = await _read_events(response, record)
         except (aiohttp.ClientError, TimeoutError, ValueError, ServerError) as error:
             record.error, record.ended = _describe(error), time.monotonic()
+        except (AttributeError, TypeError):
+            record.error, record.ended = "the stream holds no chat completion chunks", time.monotonic()
 
     async def _post(self, body: Body, *, retries: int = 3) -> aiohttp.ClientResponse:
         payload = to_json({"model": self.model} | body)
@@ -85,10 +105,21 @@ class Client:
             if retries and not isinstance(error, aiohttp.ClientConnectorError):
                 return await self._post(body, retries=retries - 1)
             raise
-        if response.status != 200:
-            async with response:
-                raise ServerError(f"HTTP {response.status}: {(await response.text(errors='replace'))[:300]}")
+        await _require_success(response)
         return response
+
+
+def _allow_many_sockets() -> None:
+    """The usual limit of 1,024 open files would cap the load as a connection pool does."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
+
+
+async def _require_success(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        async with response:
+            raise ServerError(f"HTTP {response.status}: {(await response.text(errors='replace'))[:300]}")
 
 
 async def _read_events(response: aiohttp.ClientResponse, record: Record) -> float:

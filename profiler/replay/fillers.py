@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Protocol
 
-from profiler.replay.client import Client, ServerError
+from profiler.replay.client import Client, Record, ServerError
 
 _COMMON_WORDS = """
 about after again air all also and animal answer any area around back because before begin between big body
@@ -24,6 +24,8 @@ thing think three time today together top town travel tree true try turn under u
 want warm watch water way week well west while white whole wind window with wood word work world write year
 """
 _SAMPLE_WORDS = 200
+_WORD_GROUPS = 8
+_ATTEMPTS = 3
 
 
 class OutOfTextError(Exception):
@@ -36,17 +38,18 @@ class Filler(Protocol):
 
 
 class RandomWords:
-    """Words of one token each, so lengths are exact."""
+    """Lengths are exact where each word is one token."""
 
-    def __init__(self, words: Sequence[str]) -> None:
-        self._words = words
+    def __init__(self, words: Sequence[str], tokens_per_word: float = 1.0) -> None:
+        self._words, self.tokens_per_word = words, tokens_per_word
         self._draw = lru_cache(maxsize=50_000)(self._new)
 
     def fill(self, key: Hashable, tokens: int) -> Sequence[str]:
         return self._draw(key, tokens)
 
     def _new(self, key: Hashable, tokens: int) -> Sequence[str]:
-        return random.Random(repr(key)).choices(self._words, k=tokens)
+        count = max(1, round(tokens / self.tokens_per_word))
+        return random.Random(repr(key)).choices(self._words, k=count)
 
 
 class RealText:
@@ -68,29 +71,28 @@ class RealText:
 
 async def calibrate(client: Client, text: str | None) -> tuple[Filler, int]:
     """Asks the server's own tokenizer, through `usage`. Returns a filler and the chat template's tokens."""
+    template = await _prompt_tokens(client, []) - 1
 
-    async def count(words: Sequence[str]) -> int:
-        message = {"role": "user", "content": "the" + "".join(words)}
-        answer = await client.complete({"messages": [message], "max_tokens": 1})
-        if not (tokens := (answer.get("usage") or {}).get("prompt_tokens")):
-            raise ServerError("the server sent no token usage")
-        return int(tokens) - 1
-
-    template = await count([])
-
-    async def single_tokens(words: Sequence[str]) -> Sequence[str]:
-        if await count(words) - template == len(words):
-            return words
-        half = len(words) // 2
-        return [*await single_tokens(words[:half]), *await single_tokens(words[half:])] if half else []
+    async def tokens_per_word(words: Sequence[str]) -> float:
+        return (await _prompt_tokens(client, words) - 1 - template) / len(words)
 
     if text is not None:
         words = re.findall(r"\s*\S+", text)
         sample = words[:: max(1, len(words) // _SAMPLE_WORDS)][:_SAMPLE_WORDS]
-        return RealText(words, (await count(sample) - template) / len(sample)), template
-    usable = await single_tokens([f" {word}" for word in _COMMON_WORDS.split()])
-    if len(usable) < 16:
-        raise ServerError(
-            "its tokenizer splits common English words, so prompts cannot be built; pass --text"
-        )
-    return RandomWords(usable), template
+        return RealText(words, max(1.0, await tokens_per_word(sample))), template
+    words = [f" {word}" for word in _COMMON_WORDS.split()]
+    if (ratio := await tokens_per_word(words)) > 1:
+        groups = [words[start::_WORD_GROUPS] for start in range(_WORD_GROUPS)]
+        if exact := [word for group in groups if await tokens_per_word(group) == 1 for word in group]:
+            return RandomWords(exact), template
+    # A count that does not grow with the text says nothing about the template either.
+    return RandomWords(words, max(1.0, ratio)), template if ratio >= 1 else 0
+
+
+async def _prompt_tokens(client: Client, words: Sequence[str]) -> int:
+    body = {"messages": [{"role": "user", "content": "the" + "".join(words)}], "max_tokens": 1}
+    for _ in range(_ATTEMPTS):
+        await client.stream(body, record := Record(due=0.0))
+        if record.succeeded:
+            return record.input_tokens
+    raise ServerError(record.error)

@@ -1,6 +1,7 @@
 """What one replay will send."""
 
 import math
+import secrets
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -38,6 +39,11 @@ class Visit:
         )
 
 
+def new_salt() -> str:
+    """Never seeded: a server that has seen a replay's text would answer it from memory."""
+    return secrets.token_hex(8)
+
+
 def whole_visit(session: Session, at_s: float, salt: Hashable) -> Visit:
     subagents = (Entry(lane, 0, None) for lane in range(len(session.subagents)))
     return Visit(session, (Entry(MAIN, 0, at_s), *subagents), salt)
@@ -53,7 +59,8 @@ class Plan:
     window_s: float = math.inf
     drain_s: float = math.inf
     """How long the load goes on after the window for its requests to end."""
-    one_at_a_time: bool = False
+    streams: int | None = None
+    """If set, sessions have no schedule: this many run at once, and each end starts the next."""
     waits: bool = True
     whole_tasks: bool = False
     """Sessions that start in the window are followed to their end."""

@@ -7,7 +7,6 @@ further slices over it. Times within a slice, and waits, are never stretched.
 
 import itertools
 import math
-import secrets
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from profiler.replay.fillers import OutOfTextError
-from profiler.replay.plan import MAIN, Entry, Plan, Visit, whole_visit
+from profiler.replay.plan import MAIN, Entry, Plan, Visit, new_salt, whole_visit
 from profiler.replay.script import Script, prompt_tokens
 from profiler.traffic.session import Session, Turn
 
@@ -50,7 +49,7 @@ class Planner:
         """A window in steady state that offers about `load` requests a second."""
         rng = np.random.default_rng(seed)
         circle = _Circle(self._sessions, window, rng)
-        salt, uses = secrets.token_hex(8), Counter[int]()
+        salt, uses = new_salt(), Counter[int]()
         visits: list[Visit] = []
         offered = 0
         for index, phase in circle.sessions(skip=self._spent):
@@ -73,7 +72,7 @@ class Planner:
     def single(self, requests: int, seed: int, *, whole_tasks: bool = False) -> Plan:
         """One request at a time, a few turns from each of several sessions."""
         rng = np.random.default_rng(seed)
-        salt = secrets.token_hex(8)
+        salt = new_salt()
         sizes = np.array([len(session.turns) for session in self._sessions])
         chances = np.ones(len(sizes)) if whole_tasks else np.maximum(sizes / _SINGLE_TURNS, 1)
         visits = []
@@ -88,7 +87,7 @@ class Planner:
                 self._spend(index)
         if not visits:
             raise OutOfTextError("the traffic has too few sessions")
-        return Plan(tuple(visits), one_at_a_time=True, waits=whole_tasks, whole_tasks=whole_tasks)
+        return Plan(tuple(visits), streams=1, waits=whole_tasks, whole_tasks=whole_tasks)
 
     def _spend(self, index: int) -> None:
         if self._has_text:

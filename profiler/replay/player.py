@@ -50,7 +50,7 @@ class Player:
 
     async def warm(self) -> None:
         """Gives the server the prefixes that sessions joining mid-conversation would have left with it."""
-        if self._plan.one_at_a_time:
+        if self._plan.streams:
             return
         joining = [(visit, entry) for visit in self._plan.visits for entry in visit.entries if entry.first]
         await together((self._warm(visit, entry) for visit, entry in joining), limit=_WARMING_AT_ONCE)
@@ -66,7 +66,9 @@ class Player:
             await self._tick(lambda now: now >= replay.opened)
             on_window(True)
             await self._tick(lambda now: now >= replay.closed or (load.done() and math.isinf(plan.window_s)))
-            replay.closed = min(replay.closed, time.monotonic())
+            if math.isinf(plan.window_s):
+                ends = (record.ended or 0.0 for record in replay.records)
+                replay.closed = math.nextafter(max(ends, default=begin), math.inf)
             on_window(False)
             await self._tick(
                 lambda now: not self._unended or load.done() or now >= replay.closed + plan.drain_s
@@ -84,13 +86,15 @@ class Player:
             self._replay.lags_s.append(time.monotonic() - now - _TICK_S)
 
     async def _load(self, begin: float) -> None:
-        if not self._plan.one_at_a_time:
+        if self._plan.streams:
+            await together(map(self._visit_now, self._plan.visits), limit=self._plan.streams)
+        else:
             await together([self._visit(visit, begin) for visit in self._plan.visits])
-            return
-        for visit in self._plan.visits:
-            for entry in visit.entries:
-                await self._warm(visit, entry)
-            await self._visit(visit, time.monotonic())
+
+    async def _visit_now(self, visit: Visit) -> None:
+        for entry in visit.entries:
+            await self._warm(visit, entry)
+        await self._visit(visit, time.monotonic())
 
     async def _warm(self, visit: Visit, entry: Entry) -> None:
         if entry.first:

@@ -8,7 +8,7 @@ from typing import Self
 from pydantic_core import to_json
 
 from profiler.replay.client import Body, Client
-from profiler.replay.fillers import Filler, calibrate
+from profiler.replay.fillers import Filler, RandomWords, calibrate
 from profiler.replay.script import Script
 from profiler.traffic.session import Turn
 
@@ -19,19 +19,36 @@ _UNIQUE_TOKENS = 3
 class Prompter:
     """Makes the requests for one launch of a server."""
 
-    def __init__(self, script: Script, filler: Filler | None = None, template_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        script: Script,
+        filler: Filler | None = None,
+        template_tokens: int = 0,
+        served: frozenset[str] = frozenset(),
+    ) -> None:
         self._script, self._filler, self._template_tokens = script, filler, template_tokens
+        self._served = served
         self._serial = itertools.count()
         self._sent: set[int] = set()
 
     @classmethod
-    async def calibrated(cls, script: Script, client: Client) -> Self:
+    async def calibrated(cls, script: Script, client: Client, served: frozenset[str] = frozenset()) -> Self:
         if all(turn.body for turn in script.turns()):
-            return cls(script)
-        return cls(script, *await calibrate(client, script.shaping.text))
+            return cls(script, served=served)
+        return cls(script, *await calibrate(client, script.shaping.text), served)
+
+    @property
+    def notes(self) -> list[str]:
+        if isinstance(self._filler, RandomWords) and self._filler.tokens_per_word != 1:
+            return ["The server's tokenizer splits common words, so built prompts' lengths are approximate."]
+        return []
 
     def body(self, turn: Turn, salt: Hashable) -> Body:
         """Built prompts share text only under the same salt."""
+        body = self._request(turn, salt)
+        return body | {"model": turn.model} if turn.model in self._served else body
+
+    def _request(self, turn: Turn, salt: Hashable) -> Body:
         if turn.body:
             if turn.output_tokens and not turn.body.keys() & {"max_tokens", "max_completion_tokens"}:
                 return turn.body | {"max_tokens": turn.output_tokens}

@@ -1,0 +1,50 @@
+"""One benchmark as the command line sees it: prepare the traffic, find the model, replay, report."""
+
+import asyncio
+from pathlib import Path
+
+from api.cli.bench_view import show_bench
+from api.cli.terminal import console, print_json, say
+from api.errors import ServiceError
+from api.keys import reveal
+from api.texts import read_text
+from api.urls import checked_url
+from profiler.bench.options import BenchOptions
+from profiler.bench.result import BenchResult
+from profiler.bench.run import run_bench
+from profiler.replay.client import Client, ServerError
+from profiler.replay.fillers import OutOfTextError
+from profiler.replay.script import Script, Shaping, write_script
+from profiler.traffic.grouping import to_workload
+from profiler.traffic.table import Traffic
+from search_space.errors import BadInputError
+from store.settings import Settings
+
+
+def bench_server(
+    url: str, model: str | None, traffic: Traffic, text: Path | None, options: BenchOptions, *, as_json: bool
+) -> None:
+    shaping = Shaping(
+        shrink=options.shrink,
+        max_wait_s=options.max_wait,
+        prefix_hit_ratio=options.prefix_hit_ratio,
+        text=read_text(text, called=str(text)) if text else None,
+    )
+    script = write_script(to_workload(traffic), shaping)
+    try:
+        result = asyncio.run(_run(checked_url(url, called="URL"), model, script, options))
+    except ServerError as error:
+        raise ServiceError(f"cannot benchmark {url}: {error}") from None
+    except OutOfTextError as error:
+        raise BadInputError(str(error)) from None
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+    else:
+        show_bench(console(), result)
+
+
+async def _run(url: str, model: str | None, script: Script, options: BenchOptions) -> BenchResult:
+    async with Client(url, model or "", reveal(Settings().bench_key)) as client:
+        served = [] if model else await client.models()
+        client.model = model or served[0]
+        return await run_bench(client, script, options, frozenset(served), say)

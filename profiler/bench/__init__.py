@@ -1,0 +1,1 @@
+"""The replay that trials use, against any OpenAI-compatible server."""

@@ -1,0 +1,48 @@
+"""One short run on a real engine and a real model. It checks the flow, and no particular gain."""
+
+from contextlib import closing
+
+import openai
+import pytest
+
+from store.settings import Settings
+from tests.support.homes import OwnHome
+
+pytestmark = [pytest.mark.real_engine, pytest.mark.timeout(900)]
+
+
+def test_a_real_model_is_tuned_and_served(tmp_path):
+    traffic = tmp_path / "traffic.jsonl"
+    traffic.write_text('{"input_tokens": 48, "output_tokens": 8}\n' * 50)
+    with closing(
+        OwnHome(tmp_path, TRIMTAB_CACHE=Settings().cache, TRIMTAB_LLAMA_BUILD="conda-forge")
+    ) as home:
+        options = (
+            "--objective",
+            "latency",
+            "--window",
+            "2s",
+            "--max-trials",
+            2,
+            "--pairs",
+            3,
+            "--context",
+            2048,
+        )
+        model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        report = home.result(home.start("tune", model, "--traffic", traffic, *options, "--serve", "--json"))
+
+        assert report["outcome"] in ("promoted", "kept", "inconclusive"), home.stderr
+        assert len(report["trials"]) == 2
+        assert not [trial for trial in report["trials"] if trial["status"] in ("running", "crashed")]
+        assert report["gates"][-1]["verdict"] == "passed"
+        assert report["incumbent_value"] > 0
+
+        stream = openai.OpenAI(base_url=report["url"], api_key="none").chat.completions.create(
+            model=report["endpoint"],
+            messages=[{"role": "user", "content": "What is the capital of France?"}],
+            temperature=0,
+            max_tokens=24,
+            stream=True,
+        )
+        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices)

@@ -1,0 +1,51 @@
+import pytest
+
+from profiler.traffic.session import Session, Subagent, Turn
+from search_space.errors import BadInputError
+from tests.support.builders import make_script, text_sessions, text_turn
+
+
+def test_shrinking_divides_lengths_and_blocks_and_says_so():
+    script = make_script([Session("s", (Turn(0, 1000, 5, (1, 2)),))], block_tokens=512, shrink=32)
+    [turn] = script.turns()
+    assert (turn.input_tokens, turn.output_tokens, script.block_tokens) == (32, 1, 16)
+    assert "The lengths of 1 requests were divided by 32." in script.notes
+
+
+def test_text_without_counts_cannot_be_shrunk():
+    with pytest.raises(BadInputError, match="--shrink needs token counts"):
+        make_script(text_sessions(2), shrink=2)
+
+
+def test_a_few_overlong_requests_are_left_out_and_many_are_an_error():
+    sessions = [Session(str(n), (Turn(0, 100 if n else 5000, 10),)) for n in range(200)]
+    assert len(make_script(sessions, context=1024).sessions) == 199
+    with pytest.raises(BadInputError, match="--shrink 5"):
+        make_script(sessions[:10], context=1024)
+
+
+def test_dropping_a_repeat_keeps_subagents_in_place():
+    turns = (text_turn("one"), text_turn("one"), text_turn("two"), text_turn("three"))
+    script = make_script([Session("s", turns, subagents=(Subagent((text_turn("aside"),), 2, 3),))])
+    [session] = script.sessions
+    assert len(session.turns) == 3
+    assert (session.subagents[0].after_turn, session.subagents[0].before_turn) == (1, 2)
+
+
+def test_the_held_out_half_shares_no_session_with_the_search():
+    search, held_out = ({s.id for s in half.sessions} for half in make_script(text_sessions(101)).split(3))
+    assert (len(search), len(held_out), search & held_out) == (51, 50, set())
+
+
+def test_what_the_traffic_can_show():
+    counts = [Session("s", (Turn(0, 100, 10),))]
+    shown = [
+        (script.is_real_text, script.knows_prefixes)
+        for script in (
+            make_script(text_sessions(1)),
+            make_script(counts),
+            make_script(counts, text="some words"),
+            make_script(counts, prefix_hit_ratio=0.0),
+        )
+    ]
+    assert shown == [(True, True), (False, False), (True, False), (False, True)]

@@ -1,0 +1,74 @@
+"""A Trimtab home of a test's own, driven through the command line."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+from sqlalchemy import select
+
+from api.service.home import Home
+from store.database import Database
+from store.settings import Settings
+from store.tables import Run
+from tuner.records import RunState
+
+
+def until(condition: Callable):
+    """Waits without a limit of its own; the test's timeout is the limit."""
+    while not (value := condition()):
+        time.sleep(0.05)
+    return value
+
+
+def is_gone(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class OwnHome:
+    def __init__(self, folder: Path, **variables: object) -> None:
+        self.folder, self.home = folder, Home(folder / "home")
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith("TRIMTAB_")}
+        self.env |= {"TRIMTAB_HOME": str(self.home.folder)} | {k: str(v) for k, v in variables.items()}
+        self._started: list[subprocess.Popen] = []
+
+    def start(self, *arguments: object) -> subprocess.Popen:
+        command = [sys.executable, "-P", "-m", "api.cli", *map(str, arguments)]
+        with (self.folder / "stderr").open("a") as log:
+            process = subprocess.Popen(command, env=self.env, stdout=subprocess.PIPE, stderr=log, text=True)
+        self._started.append(process)
+        return process
+
+    def result(self, process: subprocess.Popen) -> dict:
+        """The JSON that it prints, whether or not it then goes on serving."""
+        lines = []
+        for line in process.stdout:
+            lines.append(line)
+            if line == "}\n":
+                return json.loads("".join(lines))
+        raise AssertionError(f"no result:\n{self.stderr}")
+
+    @property
+    def stderr(self) -> str:
+        return (self.folder / "stderr").read_text()
+
+    def state(self) -> RunState | None:
+        """Of the latest run."""
+        if not self.home.address():
+            return None
+        with closing(Database(Settings(home=self.home.folder))) as db, db.read() as session:
+            latest = session.scalar(select(Run.id).order_by(Run.created_at.desc()))
+            return RunState.load(session, latest) if latest else None
+
+    def close(self) -> None:
+        for process in self._started:
+            process.terminate()
+            process.communicate()

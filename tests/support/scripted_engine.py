@@ -1,0 +1,67 @@
+"""The scripted server behind llama-server's command line.
+
+Without flash attention it is four times as fast. Quantized weights are faster still, and damaged.
+A batch of 256 runs out of memory.
+"""
+
+import argparse
+import asyncio
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from tests.support.scripted_server import scripted
+
+HELP = """\
+-m, --model FNAME      the weights
+--port PORT            where to listen
+-np, --parallel N      slots
+-kvu, --kv-unified, -no-kvu, --no-kv-unified   one buffer
+-b, --batch-size N     tokens in a step
+-fa, --flash-attn MODE flash attention
+"""
+
+
+def install(folder: Path) -> Path:
+    """Writes the engine and a quantizer. Each launch adds its pid and flags to `launches` beside them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    root = shlex.quote(str(Path(__file__).parents[2]))
+    programs = {
+        "llama-quantize": 'cp "$1" "$2"',
+        "llama-server": f"""case "$1" in
+  --help) echo '{HELP}' ;;
+  --version) echo 'version: 1 (scripted)' ;;
+  *) echo "$$ $*" >> {shlex.quote(str(folder / "launches"))}
+     PYTHONPATH={root} exec {shlex.quote(sys.executable)} -m tests.support.scripted_engine "$@" ;;
+esac""",
+    }
+    for name, text in programs.items():
+        (folder / name).write_text(f"#!/bin/sh\n{text}\n")
+        (folder / name).chmod(0o755)
+    return folder / "llama-server"
+
+
+async def serve() -> None:
+    parser = argparse.ArgumentParser()
+    for flag in ("--model", "--flash-attn", "--alias", "--host", "--ctx-size"):
+        parser.add_argument(flag)
+    for flag in ("--port", "--parallel", "--batch-size"):
+        parser.add_argument(flag, type=int)
+    for flag in ("--metrics", "--kv-unified", "--no-kv-unified"):
+        parser.add_argument(flag, action="store_true")
+    flags, unknown = parser.parse_known_args()
+    if unknown:
+        sys.exit(f"error: invalid argument: {unknown[0]}")
+    if flags.batch_size == 256:
+        sys.exit("error: failed to allocate the compute buffer")
+    quantized = Path(flags.model).name.startswith("Q")
+    pace = (1 if flags.flash_attn == "off" else 4) / (2 if quantized else 1)
+    pace *= float(os.environ.get("SCRIPTED_PACE", 1))
+    behaviour = {"first_s": 0.008 * pace, "token_s": 0.003 * pace, "damage": float(quantized)}
+    async with scripted(flags.port, slots=flags.parallel or 4, **behaviour):
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(serve())

@@ -1,0 +1,154 @@
+"""An OpenAI-compatible server whose timing and faults are scripted. A word is a token."""
+
+import asyncio
+import json
+import math
+import random
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+TEMPLATE = ["<system>", "<helpful>", "<assistant>"]
+WORDS = "north south east west river stone cloud field".split()  # noqa: SIM905
+
+
+@dataclass
+class Behaviour:
+    slots: int = 10_000
+    first_s: float = 0.0
+    prompt_token_s: float = 0.0
+    """For each prompt token that is not cached."""
+    token_s: float = 0.0
+    tokens_per_chunk: int = 1
+    delta_field: str = "content"
+    usage: bool = True
+    cache: bool = True
+    fail_every: int = 0
+    damage: float = 0.0
+    """The noise on its logits."""
+    logprobs: bool = True
+
+
+@dataclass
+class Seen:
+    body: dict
+    arrived: float
+    ended: float | None = None
+    headers: dict = field(default_factory=dict)
+
+
+class ScriptedServer:
+    def __init__(self, behaviour: Behaviour) -> None:
+        self.behaviour, self.url = behaviour, ""
+        self.seen: list[Seen] = []
+        self.running = self.queued = self.most_running = 0
+        self._slots = asyncio.Semaphore(behaviour.slots)
+        self._prefixes: dict = {}
+        self.app = web.Application(client_max_size=2**26)
+        self.app.router.add_post("/v1/chat/completions", self._chat)
+        self.app.router.add_get("/v1/models", self._models)
+        self.app.router.add_get("/health", self._models)
+        self.app.router.add_get("/metrics", self._metrics)
+
+    @property
+    def timed(self) -> list[Seen]:
+        return [seen for seen in self.seen if _is_timed(seen.body)]
+
+    async def _models(self, _):
+        return web.json_response({"data": [{"id": "scripted"}, {"id": "adapter"}]})
+
+    async def _metrics(self, _):
+        text = f"llamacpp:requests_deferred {self.queued}\nllamacpp:requests_processing {self.running}\n"
+        return web.Response(text=text)
+
+    async def _chat(self, request):
+        self.seen.append(seen := Seen(await request.json(), time.monotonic(), headers=dict(request.headers)))
+        body, script = seen.body, self.behaviour
+        if script.fail_every and _is_timed(body) and len(self.timed) % script.fail_every == 0:
+            return web.json_response({"error": "scripted failure"}, status=500)
+        prompt = TEMPLATE + [word for m in body["messages"] for word in str(m.get("content") or "").split()]
+        async with self._slot():
+            cached = self._remember(prompt)
+            usage = {
+                "prompt_tokens": len(prompt),
+                "completion_tokens": body.get("max_tokens", 8),
+                "prompt_tokens_details": {"cached_tokens": cached},
+            }
+            if not body.get("stream"):
+                return web.json_response(self._answer(prompt, usage))
+            first_s = script.first_s + script.prompt_token_s * (len(prompt) - cached)
+            return await self._stream(request, seen, usage, first_s)
+
+    @asynccontextmanager
+    async def _slot(self):
+        self.queued += 1
+        try:
+            await self._slots.acquire()
+        finally:
+            self.queued -= 1
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        try:
+            yield
+        finally:
+            self.running -= 1
+            self._slots.release()
+
+    def _remember(self, prompt):
+        node, cached = self._prefixes, 0
+        for word in prompt if self.behaviour.cache else ():
+            cached += word in node
+            node = node.setdefault(word, {})
+        return cached
+
+    async def _stream(self, request, seen, usage, first_s):
+        script, response = self.behaviour, web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+
+        async def send(**event):
+            await response.write(f"data: {json.dumps(event)}\n\n".encode())
+
+        await response.prepare(request)
+        await send(choices=[{"delta": {"role": "assistant", "content": ""}}])
+        first = time.monotonic() + first_s
+        piece = [{"index": 0, "function": {"arguments": "x"}}] if script.delta_field == "tool_calls" else "x "
+        for sent in range(0, usage["completion_tokens"], script.tokens_per_chunk):
+            await asyncio.sleep(first + sent * script.token_s - time.monotonic())
+            await send(choices=[{"delta": {script.delta_field: piece}}])
+        seen.ended = time.monotonic()
+        await send(choices=[{"delta": {}, "finish_reason": "length"}])
+        if script.usage:
+            await send(choices=[], usage=usage)
+        await response.write(b"data: [DONE]\n\n")
+        return response
+
+    def _answer(self, prompt, usage):
+        model, noise, steps = random.Random(" ".join(prompt)), random.Random(len(prompt)), []
+        for _ in range(usage["completion_tokens"]):
+            logits = {word: model.gauss(0, 3) + noise.gauss(0, self.behaviour.damage) for word in WORDS}
+            total = math.log(sum(map(math.exp, logits.values())))
+            top = [{"token": word, "logprob": logit - total} for word, logit in logits.items()]
+            best = max(top, key=lambda entry: entry["logprob"])
+            steps.append(best | {"top_logprobs": top if self.behaviour.logprobs else []})
+        message = {"role": "assistant", "content": " ".join(step["token"] for step in steps)}
+        choice = {"message": message, "logprobs": {"content": steps}, "finish_reason": "length"}
+        return {"choices": [choice], "usage": usage}
+
+
+def _is_timed(body) -> bool:
+    return bool(body.get("stream")) and body.get("max_tokens") != 1
+
+
+@asynccontextmanager
+async def scripted(port: int = 0, **behaviour) -> AsyncIterator[ScriptedServer]:
+    server = ScriptedServer(Behaviour(**behaviour))
+    runner = web.AppRunner(server.app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
+    server.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+    try:
+        yield server
+    finally:
+        await runner.cleanup()

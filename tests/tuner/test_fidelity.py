@@ -1,0 +1,68 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from profiler.replay.client import Client
+from tests.support.builders import make_script, text_sessions
+from tests.support.scripted_server import scripted
+from tuner.gates import fidelity
+from tuner.gates.fidelity import Limits, Step
+from tuner.gates.prompts import PROMPTS, gate_prompts
+
+LIMITS = Limits(max_kl=0.01, min_agreement=0.95)
+
+
+async def judged(*, whole=True, prompts=PROMPTS, **behaviour):
+    asked = gate_prompts(make_script(text_sessions(40)), seed=0)[:prompts]
+    async with scripted() as stock, Client(stock.url, "m") as client:
+        reference = await fidelity.ask(client, asked)
+    async with scripted(**behaviour) as candidate, Client(candidate.url, "m") as client:
+        return await fidelity.check(client, reference, LIMITS, whole=whole)
+
+
+async def test_small_differences_pass_though_the_text_differs():
+    result = await judged(damage=0.08)
+    assert (result.verdict, result.evidence["prompts"]) == ("passed", PROMPTS)
+    assert result.evidence["agreement"] < 1
+
+
+@pytest.mark.parametrize("logprobs", [True, False])
+async def test_damage_fails_with_or_without_log_probabilities(logprobs):
+    assert (await judged(damage=1.0, logprobs=logprobs)).verdict == "failed"
+
+
+@pytest.mark.parametrize(("damage", "verdict"), [(0, "passed"), (3, "failed")])
+async def test_a_clear_case_ends_early(damage, verdict):
+    result = await judged(damage=damage, whole=False)
+    assert (result.verdict, result.evidence["prompts"]) == (verdict, 8)
+
+
+async def test_too_few_tokens_prove_nothing():
+    assert (await judged(prompts=2)).verdict == "inconclusive"
+
+
+def test_nothing_after_the_first_difference_is_compared():
+    same, other = Step(token="a", top={"a": 0.0}), Step(token="b", top={"b": 0.0})
+    found = fidelity.compare([same] * 5, [same, other, other, other, other])
+    assert (found.positions, found.differed) == (2, True)
+    assert fidelity.compare([same] * 5, [same] * 2).differed
+
+
+@given(
+    st.lists(st.tuples(st.floats(0.01, 1), st.floats(0.01, 1)), min_size=2, max_size=10), st.integers(1, 10)
+)
+def test_kl_of_the_top_tokens_never_exceeds_the_whole(weights, top):
+    p, q = ([w / sum(side) for w in side] for side in zip(*weights, strict=True))
+    exact = sum(a * math.log(a / b) for a, b in zip(p, q, strict=True))
+    found = fidelity.kl(*({str(n): math.log(x) for n, x in enumerate(side[:top])} for side in (p, q)))
+    assert found <= exact + 1e-6
+    assert top < len(p) - 1 or found == pytest.approx(exact, abs=1e-6)
+
+
+def test_prompts_are_the_traffics_own_then_the_users_text_then_built_in():
+    script = make_script(text_sessions(2), text="word " * 80)
+    contents = [prompt["messages"][-1]["content"] for prompt in gate_prompts(script, seed=0)]
+    assert [content.split()[0] for content in contents[:3]] == ["session", "session", "word"]
+    assert len(set(contents)) == PROMPTS

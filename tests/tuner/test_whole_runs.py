@@ -1,0 +1,145 @@
+"""Runs from the command line to the gateway, with every process real and only the engine scripted."""
+
+import json
+import os
+import signal
+from contextlib import closing
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from tests.deployer.models.fakes import write_gguf
+from tests.support import scripted_engine
+from tests.support.homes import OwnHome, is_gone, until
+
+pytestmark = pytest.mark.timeout(240)
+
+
+class ScriptedHome(OwnHome):
+    def __init__(self, folder):
+        engine = scripted_engine.install(folder / "engine")
+        super().__init__(
+            folder, TRIMTAB_CACHE=folder / "cache", TRIMTAB_LLAMA_SERVER=engine, TRIMTAB_LEASE_S=4
+        )
+        rows = (
+            {"time": n, "messages": [{"role": "user", "content": f"question {n}"}], "max_tokens": 8}
+            for n in range(2000)
+        )
+        (folder / "traffic.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        write_gguf(folder / "tiny.gguf")
+
+    def tune(self, *options):
+        given = [self.folder / "tiny.gguf", "--traffic", self.folder / "traffic.jsonl"]
+        return self.start("tune", *given, "--window", "1s", "--budget", "1h", *options)
+
+    def launches(self) -> list[tuple[int, str]]:
+        path = self.folder / "engine" / "launches"
+        lines = path.read_text().splitlines() if path.exists() else []
+        return [(int(line.split()[0]), line) for line in lines]
+
+    def in_mid_trial(self, number):
+        """Waits for that trial's replay, and returns the trials that were finished by then."""
+
+        def replaying():
+            state = self.state()
+            return state if state and state.row.activity.startswith(f"Trial {number}: replaying") else None
+
+        return [trial for trial in until(replaying).trials if trial.result]
+
+
+@pytest.fixture
+def home(tmp_path):
+    with closing(ScriptedHome(tmp_path)) as scripted:
+        yield scripted
+
+
+LATENCY = ("--objective", "latency", "--pairs", 3, "--json")
+
+
+def test_the_sound_gain_is_promoted_and_served(home):
+    process = home.tune(*LATENCY, "--max-trials", 3, "--serve")
+    report = home.result(process)
+    assert (report["outcome"], report["winner"]["knobs"]) == ("promoted", {"flash_attention": "off"})
+    assert 1 < report["gain"]["low"] < report["gain"]["estimate"] < report["gain"]["high"]
+    assert report["gain_over_stock"] == report["gain"]
+    assert "--flash-attn off" in report["winner"]["command"]
+    trials = {trial["status"]: trial for trial in report["trials"]}
+    assert trials["gate_failed"]["knobs"]["weights"] == "Q8_0"
+    assert "out of memory" in trials["crashed"]["reason"]
+
+    client = openai.OpenAI(base_url=report["url"], api_key="none")
+    stream = client.chat.completions.create(
+        model="tiny", messages=[{"role": "user", "content": "Hello"}], max_tokens=3, stream=True
+    )
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices) == "x x x "
+    *measured, (serving, flags) = home.launches()
+    assert "--flash-attn off" in flags
+    assert all(is_gone(pid) for pid, _ in measured)
+
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 0
+    assert is_gone(serving)
+
+
+def test_a_killed_worker_and_ctrl_c_lose_nothing_and_repeat_nothing(home):
+    process = home.tune(*LATENCY, "--max-trials", 2, "--min-gain", 10)
+    finished = home.in_mid_trial(2)
+    (engine, _), killed_at = home.launches()[-1], len(home.launches())
+    os.kill(home.home.address().children["worker"], signal.SIGKILL)
+    until(lambda: is_gone(engine))
+
+    until(lambda: len(home.launches()) > killed_at)
+    tree = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 130
+    assert all(is_gone(member.pid) for member in tree)
+
+    again = home.tune(*LATENCY, "--max-trials", 2, "--min-gain", 10)
+    report = home.result(again)
+    assert "Resuming run" in home.stderr
+    assert (report["outcome"], report["winner"]["knobs"]) == ("kept", {})
+    assert [trial["number"] for trial in report["trials"]] == [1, 2]
+    assert [trial.result.duration_s for trial in finished] == [report["trials"][0]["duration_s"]]
+    assert again.wait() == 0
+
+
+def test_an_slo_that_nothing_meets(home):
+    process = home.tune("--slo", "ttft_p50=1ms", "--max-trials", 1)
+    shown = process.communicate()[0]
+    assert process.returncode == 0
+    assert "SLO not met" in shown
+    assert "To run this engine yourself" in shown
+
+
+def test_an_incumbent_that_cannot_start_ends_the_run_with_its_own_words(home):
+    assert home.tune("--baseline", "--no-such-flag").wait() == 2
+    assert "invalid argument: --no-such-flag" in home.stderr
+    assert len(home.launches()) == 1
+
+
+def test_a_cancelled_run_leaves_no_engine(home):
+    process = home.tune(*LATENCY)
+    state = until(lambda: home.launches() and home.state())
+    httpx.post(
+        f"{home.home.address().url}/api/v1/runs/{state.row.id}/cancel", trust_env=False
+    ).raise_for_status()
+    assert process.wait() == 1
+    assert all(is_gone(pid) for pid, _ in home.launches())
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (("--slo", "ttft=2s"), "unknown SLO term"),
+        (("--budget", "soon"), "--budget: 'soon' is not a duration"),
+        (("--engine", "other"), "unknown engine"),
+        (("--traffic", "absent.jsonl"), "absent.jsonl"),
+        (("--shrink", "2"), "--shrink needs token counts"),
+    ],
+)
+def test_bad_input_exits_2_before_anything_is_launched(home, options, cause):
+    assert home.tune(*options).wait() == 2
+    assert cause in home.stderr
+    assert not home.launches()
