@@ -64,7 +64,7 @@ def _waste(sample: Sample) -> tuple[Bottleneck, str] | None:
 
 def _time_spent(sample: Sample) -> tuple[Bottleneck, str]:
     prefill = sample.prefill_share or 0.0
-    if prefill > 0.55:
+    if prefill > 0.5:
         computed = (sample.input_tokens - (sample.cached_tokens or 0)) / max(1, sample.output_tokens)
         return "prefill", (
             f"Prefill limits it: prompts took an estimated {prefill:.0%} of its busy time, "
@@ -83,5 +83,5 @@ def _time_spent(sample: Sample) -> tuple[Bottleneck, str]:
         return "queueing", f"Queueing limits it: {evidence}."
     return (
         "decode",
-        f"Decoding limits it: it took an estimated {1 - prefill:.0%} of its busy time, and {evidence}.",
+        f"Decoding limits it: prompts took only an estimated {prefill:.0%} of its busy time; {evidence}.",
     )

@@ -58,7 +58,7 @@ class Goal(ABC):
 class Throughput(Goal):
     figure = "capacity"
     unit = "tokens/s"
-    windows_per_launch = 2.6
+    windows_per_launch = 3.0
 
     def first_load(self) -> float:
         # Batching gives more than the one request at a time that was measured.
@@ -99,7 +99,7 @@ class Cost(Throughput):
 
 
 class Latency(Goal):
-    figure = "time that a task waits for the model"
+    figure = "model time per task"
     unit = "s"
     windows_per_launch = 1.0
 

@@ -1,5 +1,6 @@
 """One short run on a real engine and a real model. It checks the flow, and no particular gain."""
 
+import json
 from contextlib import closing
 
 import openai
@@ -13,7 +14,11 @@ pytestmark = [pytest.mark.real_engine, pytest.mark.timeout(900)]
 
 def test_a_real_model_is_tuned_and_served(tmp_path):
     traffic = tmp_path / "traffic.jsonl"
-    traffic.write_text('{"input_tokens": 48, "output_tokens": 8}\n' * 50)
+    rows = (
+        {"messages": [{"role": "user", "content": f"What is {n} plus 7?"}], "max_tokens": 8}
+        for n in range(200)
+    )
+    traffic.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     with closing(
         OwnHome(tmp_path, TRIMTAB_CACHE=Settings().cache, TRIMTAB_LLAMA_BUILD="conda-forge")
     ) as home:

@@ -117,7 +117,7 @@ def _findings(job: Job, found: Baseline) -> Iterator[str]:
     schedule, speed = found.schedule, found.reading.speed
     yield f"SLO: {found.protocol.slo}."
     if speed:
-        yield f"The incumbent's {goal.figure} is {goal.value(speed):.3g} {goal.unit}."
+        yield f"Incumbent: {goal.figure} {goal.value(speed):.3g} {goal.unit}."
     else:
         yield "The incumbent met the SLO at no load that was tried."
     yield str(found.diagnosis)

@@ -1,0 +1,43 @@
+"""SmolLM2-135M-Instruct on this machine's llama-server, for the benchmarks that need a real engine."""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from api.cli.demo import MODEL
+from deployer.installs import ensure_llama_server
+from deployer.models import pin_model, prepare_model
+from deployer.recipe import Recipe
+from profiler.replay.script import Script, Shaping, write_script
+from profiler.traffic.grouping import to_workload
+from profiler.traffic.reading import read_traffic
+from search_space.candidate import Candidate, KnobValue
+from search_space.engines.base import Target
+from search_space.hardware import detect_device
+from store.settings import Settings
+from tuner.rig import Rig
+
+
+def tell(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def candidate(*fixed_flags: str, **knobs: KnobValue) -> Candidate:
+    return Candidate(engine="llama-server", knobs=knobs, fixed_flags=fixed_flags)
+
+
+def script_of(traffic: str | Path, shrink: int = 1) -> Script:
+    return write_script(to_workload(read_traffic([Path(traffic)])), Shaping(shrink=shrink))
+
+
+@contextmanager
+def real_rig(context: int | None = None) -> Iterator[tuple[Rig, Target]]:
+    settings = Settings()
+    build, model = ensure_llama_server(settings, tell), pin_model(MODEL, settings)
+    facts, device = prepare_model(model, settings, build, tell).facts, detect_device(build.accelerator)
+    target = Target(build=build, model=facts, device=device, context=context or facts.context_length)
+    stock = Recipe(name="benchmark", model=model, context=target.context, candidate=candidate())
+    with tempfile.TemporaryDirectory() as logs:
+        yield Rig(settings, stock, device, Path(logs), say=lambda _: None, announce=tell), target
