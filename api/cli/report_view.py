@@ -89,8 +89,13 @@ def _figures(out: Console, report: Report) -> None:
     compared = any(figure.after is not None for figure in report.figures)
     after = "after" if report.outcome in ("promoted", "recommended") else "finalist"
     sides = ("before", after) if compared else ("incumbent",)
-    columns = ["", *(Column(side, justify="right", no_wrap=True) for side in sides), "", ""]
-    rows = [
+    columns: list[Column | str] = [
+        "",
+        *(Column(side, justify="right", no_wrap=True) for side in sides),
+        "",
+        "",
+    ]
+    rows: list[Cells] = [
         (f.name, *map(number, (f.before, f.after)[: len(sides)]), f.unit, Text(printable(f.note), "dim"))
         for f in report.figures
     ]

@@ -1,7 +1,8 @@
 """Pins a model to exact contents, and turns it into weight files that llama-server loads."""
 
+from deployer.models.context import declared_context
 from deployer.models.files import ModelFiles, prepare_model, same_tokenizer
 from deployer.models.pin import pin_model
 from deployer.models.pinned import PinnedModel
 
-__all__ = ["ModelFiles", "PinnedModel", "pin_model", "prepare_model", "same_tokenizer"]
+__all__ = ["ModelFiles", "PinnedModel", "declared_context", "pin_model", "prepare_model", "same_tokenizer"]

@@ -170,7 +170,8 @@ class LlamaServer(Engine):
 
 def _kv_tokens(values: Mapping[str, Any], target: Target) -> int:
     """Each slot can always hold a whole context: the length is a requirement, not a knob."""
-    return math.ceil(target.context * (values["kv_pool"] if values["kv_unified"] else values["slots"]))
+    contexts: float = values["kv_pool"] if values["kv_unified"] else values["slots"]
+    return math.ceil(target.context * contexts)
 
 
 def _refuse(flag: str, *, first: bool) -> None:

@@ -71,4 +71,5 @@ class OwnHome:
     def close(self) -> None:
         for process in self._started:
             process.terminate()
-            process.communicate()
+            process.stdout.close()
+            process.wait()

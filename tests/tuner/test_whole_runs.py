@@ -119,6 +119,13 @@ def test_an_incumbent_that_cannot_start_ends_the_run_with_its_own_words(home):
     assert len(home.launches()) == 1
 
 
+def test_traffic_too_long_for_the_model_is_refused_before_an_engine_is_looked_for(home):
+    (home.folder / "traffic.jsonl").write_text('{"input_tokens": 2000, "output_tokens": 10}\n' * 5)
+    home.env["TRIMTAB_LLAMA_SERVER"] = "no-such-program"
+    assert home.tune().wait() == 2
+    assert "--shrink 4" in home.stderr
+
+
 def test_a_cancelled_run_leaves_no_engine(home):
     process = home.tune(*LATENCY)
     state = until(lambda: home.launches() and home.state())
@@ -136,7 +143,6 @@ def test_a_cancelled_run_leaves_no_engine(home):
         (("--budget", "soon"), "--budget: 'soon' is not a duration"),
         (("--engine", "other"), "unknown engine"),
         (("--traffic", "absent.jsonl"), "absent.jsonl"),
-        (("--shrink", "2"), "--shrink needs token counts"),
     ],
 )
 def test_bad_input_exits_2_before_anything_is_launched(home, options, cause):

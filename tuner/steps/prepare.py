@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sqlalchemy import select
 
 from deployer.installs import ensure_llama_server
-from deployer.models import prepare_model, same_tokenizer
+from deployer.models import declared_context, prepare_model, same_tokenizer
 from deployer.recipe import Recipe
 from profiler.meters import EnergyCounter
 from profiler.replay.script import Script
@@ -33,7 +33,8 @@ async def prepare(job: Job) -> None:
     _check_machine(job)
     context = spec.context or flags.context
     # The traffic's own faults are told before minutes go into installing.
-    load_script(job.lease.db, job.settings, spec, context).split(spec.seed)
+    expected = context or declared_context(job.state.models.model, job.settings.cache, job.say)
+    load_script(job.lease.db, job.settings, spec, expected).split(spec.seed)
     target = _target(job, context)
     script = load_script(job.lease.db, job.settings, spec, target.context)
     stock = Recipe(

@@ -1,0 +1,70 @@
+"""A real engine's cache hit rate beside the profile's prediction, at a small and a large cache.
+
+It takes short conversations of several turns from a Mooncake trace, and sends their requests one at a time
+in the recorded order. The engine has one slot, so its host cache decides what is kept.
+"""
+
+import argparse
+import asyncio
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import polars as pl
+from real_engine import candidate, real_rig
+
+from profiler.bench.options import BenchOptions
+from profiler.bench.result import BenchResult
+from profiler.bench.run import run_bench
+from profiler.replay.script import Shaping, write_script
+from profiler.traffic.grouping import to_workload
+from profiler.traffic.lineage import infer_sessions
+from profiler.traffic.profile import profile_traffic
+from profiler.traffic.reading import read_traffic
+from profiler.traffic.table import Traffic
+from tuner.rig import Stand
+
+SHRINK = 16
+CONVERSATIONS = 30
+CACHE_MIB = (96, 2048)
+TOLERANCE = 0.05
+
+
+def conversations(trace: Path) -> Traffic:
+    """Each request is made a session, so that the replay keeps their order."""
+    traffic = read_traffic([trace])
+    rows = traffic.requests.with_columns(first=pl.Series(infer_sessions(traffic, traffic.requests)))
+    rows = rows.filter((pl.len().is_between(3, 6) & (pl.col("input_tokens").max() < 12_000)).over("first"))
+    rows = rows.filter(pl.col("first").rank("dense") <= CONVERSATIONS).drop("first")
+    return replace(traffic, requests=rows.with_columns(session=pl.int_range(1, pl.len() + 1).cast(pl.String)))
+
+
+async def main(trace: Path) -> bool:
+    traffic = conversations(trace)
+    profile, script = profile_traffic(traffic), write_script(to_workload(traffic), Shaping(shrink=SHRINK))
+    options, near = BenchOptions(mode="single", requests=len(traffic)), True
+
+    async def bench(stand: Stand) -> BenchResult:
+        return await run_bench(stand.client, script, options, frozenset(), say=lambda _: None)
+
+    with real_rig(context=1024) as (rig, target):
+        for mib in CACHE_MIB:
+            tokens = mib * 2**20 / target.model.kv_bytes_per_token()
+            result = (
+                await rig.run(f"{mib} MiB", candidate(slots=1, host_cache_mib=mib), script, bench)
+            ).value
+            predicted, measured = profile.hit_ratio_at(tokens * SHRINK), result.cache_hit_ratio
+            assert predicted is not None and measured is not None
+            print(
+                f"{mib} MiB ({tokens:,.0f} tokens), {result.requests} requests, {result.failed} failed: "
+                f"predicted {predicted:.1%}, measured {measured:.1%}",
+                flush=True,
+            )
+            near &= abs(measured - predicted) <= TOLERANCE
+    return near
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path, help="Mooncake's conversation trace")
+    sys.exit(not asyncio.run(main(parser.parse_args().trace)))

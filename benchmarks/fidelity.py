@@ -1,0 +1,41 @@
+"""The fidelity gate on a real engine: it must pass sound candidates and reject damaged ones."""
+
+import argparse
+import asyncio
+import sys
+
+from real_engine import candidate, real_rig, script_of
+
+from tuner.gates import fidelity
+from tuner.gates.prompts import gate_prompts
+from tuner.spec import TuneSpec
+
+CASES = {
+    "F16": (candidate(), "passed"),
+    "Q8_0": (candidate(weights="Q8_0"), "passed"),
+    "Q4_0": (candidate(weights="Q4_0"), "failed"),
+    "wrong RoPE base": (candidate("--rope-freq-base", "10000"), "failed"),
+}
+
+
+async def main(traffic: str) -> bool:
+    defaults, script = TuneSpec(name="any", model="any"), script_of(traffic)
+    limits, prompts = fidelity.Limits(defaults.max_kl, defaults.min_agreement), gate_prompts(script, seed=0)
+    right = True
+    with real_rig() as (rig, _):
+        reference = (
+            await rig.run("Stock", candidate(), script, lambda s: fidelity.ask(s.client, prompts))
+        ).value
+        for name, (tried, expected) in CASES.items():
+            gate = await rig.run(
+                name, tried, script, lambda s: fidelity.check(s.client, reference, limits, whole=True)
+            )
+            print(f"{name}: {gate.value.verdict}; {gate.value.summary}", flush=True)
+            right &= gate.value.verdict == expected
+    return right
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--traffic", default="coding-agent", help="where the prompts come from")
+    sys.exit(not asyncio.run(main(parser.parse_args().traffic)))
