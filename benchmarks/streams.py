@@ -71,10 +71,11 @@ def main(streams: int, tokens_per_s: float) -> bool:
         command = [sys.executable, "-P", "-m", "api.cli", "bench", url, "--traffic", str(traffic)]
         result = json.loads(subprocess.check_output([*command, "--model", "fake", "--json"]))
     server.terminate()
+    first, later = result["ttft_ms"], result["tpot_ms"]
     print(
-        f"{most.value:,} streams at once, {most.value * tokens_per_s:,.0f} chunks/s, {result['failed']} failed. "
-        f"The server takes {1000 / tokens_per_s:g} ms a token; measured TTFT p50 {result['ttft_ms']['p50']:.1f} "
-        f"and p99 {result['ttft_ms']['p99']:.1f} ms, TPOT p99 {result['tpot_ms']['p99']:.1f} ms. "
+        f"{most.value:,} streams at once, {most.value * tokens_per_s:,.0f} chunks/s, "
+        f"{result['failed']} failed. The server takes {1000 / tokens_per_s:g} ms a token; measured TTFT p50 "
+        f"{first['p50']:.1f} and p99 {first['p99']:.1f} ms, TPOT p99 {later['p99']:.1f} ms. "
         f"Lag p95 {result['lag_ms']:.1f} ms: {result['disturbance'] or 'it kept up'}."
     )
     return most.value == streams and not result["failed"] and not result["disturbance"]

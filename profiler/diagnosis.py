@@ -5,6 +5,7 @@ from pydantic import BaseModel, ConfigDict
 from profiler.sample import Sample
 from search_space.engines.base import Bottleneck
 
+_LONG_QUEUE = 0.25
 _ADVICE: dict[Bottleneck, str] = {
     "kv_cache": "a larger KV or prefix cache, host offload, or a smaller KV type",
     "draft_acceptance": "shorter drafts, another drafter, or no speculation",
@@ -64,24 +65,29 @@ def _waste(sample: Sample) -> tuple[Bottleneck, str] | None:
 
 def _time_spent(sample: Sample) -> tuple[Bottleneck, str]:
     prefill = sample.prefill_share or 0.0
-    if prefill > 0.5:
+    waiting, evidence = _queue(sample, prefill)
+    # Slow prefill makes a queue too, but only where it takes most of the time is it the queue's cause.
+    if prefill > (0.7 if waiting > _LONG_QUEUE else 0.5):
         computed = (sample.input_tokens - (sample.cached_tokens or 0)) / max(1, sample.output_tokens)
         return "prefill", (
             f"Prefill limits it: prompts took an estimated {prefill:.0%} of its busy time, "
             f"at {computed:.1f} uncached prompt tokens for each output token."
         )
-    signals = sample.readings.signals
-    if "queued" in signals and "running" in signals:
-        queued, running = signals["queued"], signals["running"]
-        evidence = f"on average {queued:.1f} requests waited while {running:.1f} ran"
-    else:
-        first, whole = (sum(sample.latencies[metric].values) for metric in ("ttft", "e2e"))
-        queued = max(0.0, sample.in_flight * first / whole - prefill * sample.busy_share)
-        running = sample.in_flight - queued
-        evidence = f"an estimated {queued:.1f} of the {sample.in_flight:.1f} requests in flight were waiting"
-    if queued > 0.25 * (queued + running):
+    if waiting > _LONG_QUEUE:
         return "queueing", f"Queueing limits it: {evidence}."
     return (
         "decode",
-        f"Decoding limits it: prompts took only an estimated {prefill:.0%} of its busy time; {evidence}.",
+        f"Decoding limits it: prompts took an estimated {prefill:.0%} of its busy time; {evidence}.",
     )
+
+
+def _queue(sample: Sample, prefill: float) -> tuple[float, str]:
+    """The share of the requests in flight that were waiting, and the evidence for it."""
+    signals = sample.readings.signals
+    if "queued" in signals and signals.get("running"):
+        queued, running = signals["queued"], signals["running"]
+        return queued / (queued + running), f"on average {queued:.1f} requests waited while {running:.1f} ran"
+    first, whole = (sum(sample.latencies[metric].values) for metric in ("ttft", "e2e"))
+    queued = max(0.0, sample.in_flight * first / whole - prefill * sample.busy_share)
+    evidence = f"an estimated {queued:.1f} of the {sample.in_flight:.1f} requests in flight were waiting"
+    return queued / sample.in_flight, evidence

@@ -13,7 +13,7 @@ from tuner.spec import TuneSpec
 OVERRUN = 1.06
 """Measuring is broken off at this multiple of the budget."""
 _LONGEST_WINDOW_S = 120.0
-_CONFIRM_SHARE = 0.6
+_CONFIRM_SHARE = 0.55
 _MOST_CONFIRM_SHARE = 0.8
 _LAUNCH_NOISE = 0.05
 

@@ -40,7 +40,8 @@ def confirmed_figures(goal: Goal, rounds: Sequence[Round]) -> Iterator[Figure]:
 def baseline_figures(goal: Goal, reading: Reading) -> Iterator[Figure]:
     note = "one launch" if reading.speed else "the SLO was not met"
     yield Figure(name=goal.figure, unit=goal.unit, before=_value(goal, [reading]), after=None, note=note)
-    yield from _latency_figures(goal, [goal.hardest(reading)], [], "at its limit" if reading.load else "")
+    nearest = min(reading.samples, key=lambda sample: abs((sample.load or 0) - (reading.load or 0)))
+    yield from _latency_figures(goal, [nearest], [], "near its capacity" if reading.load else "")
 
 
 def _value(goal: Goal, readings: Sequence[Reading]) -> float | None:

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from profiler.capacity import MOST_WINDOWS, bracket, capacity, search_loads
+from profiler.capacity import MOST_WINDOWS, capacity, search_loads
+from profiler.replay.fillers import OutOfTextError
 from profiler.replay.planner import Window
 from profiler.sample import Sample
 from tuner.records import Protocol, Reading, Setup
@@ -13,6 +14,7 @@ from tuner.spec import Objective
 
 _FEWEST_SINGLE_REQUESTS = 4
 _PRESSURE_WEIGHT = 0.3
+_OVERLOAD = 1.5
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,9 @@ class Goal(ABC):
     def first_load(self) -> float | None: ...
 
     @abstractmethod
-    async def complete(self, stand: Stand, first: Sample, window_s: float) -> Reading:
+    async def complete(
+        self, stand: Stand, first: Sample, window_s: float, windows: int = MOST_WINDOWS
+    ) -> Reading:
         """Measures whatever else is needed after the first replay."""
 
     @abstractmethod
@@ -43,6 +47,20 @@ class Goal(ABC):
     def hardest(self, reading: Reading) -> Sample:
         """The replay that shows its limit, and on which a challenger has to beat it."""
         return reading.samples[0]
+
+    async def with_overload(self, stand: Stand, reading: Reading, window_s: float) -> Reading:
+        """Adds a replay well past its capacity: at the edge itself, what breaks first may not show yet."""
+        if (
+            not reading.speed
+            or not reading.load
+            or (self.hardest(reading).load or 0) > _OVERLOAD * reading.load
+        ):
+            return reading
+        try:
+            sample = await self.play(stand, _OVERLOAD * reading.load, window_s, reading.samples[-1].seed + 1)
+        except OutOfTextError:
+            return reading
+        return reading.model_copy(update={"samples": [*reading.samples, sample]})
 
     async def play(self, stand: Stand, load: float | None, window_s: float, seed: int) -> Sample:
         protocol, whole_tasks = self.protocol, self.protocol.slo.has("task")
@@ -58,13 +76,15 @@ class Goal(ABC):
 class Throughput(Goal):
     figure = "capacity"
     unit = "tokens/s"
-    windows_per_launch = 3.0
+    windows_per_launch = 2.6
 
     def first_load(self) -> float:
         # Batching gives more than the one request at a time that was measured.
         return (1.0 if self.setup.target.device.accelerator == "cpu" else 4.0) / self.protocol.unloaded_s
 
-    async def complete(self, stand: Stand, first: Sample, window_s: float) -> Reading:
+    async def complete(
+        self, stand: Stand, first: Sample, window_s: float, windows: int = MOST_WINDOWS
+    ) -> Reading:
         seed = first.seed
 
         async def play(load: float) -> Sample:
@@ -73,7 +93,7 @@ class Throughput(Goal):
             seed += stand.script.has_recorded_text
             return await self.play(stand, load, window_s, seed)
 
-        samples = await search_loads(play, first, self.protocol.slo, MOST_WINDOWS)
+        samples = await search_loads(play, first, self.protocol.slo, windows)
         found = capacity(samples, self.protocol.slo)
         speed = found.tokens_per_s / self.setup.target.device.count if found.tokens_per_s else None
         return Reading(samples=samples, speed=speed, load=found.load, settled=found.settled)
@@ -85,8 +105,9 @@ class Throughput(Goal):
         return speed
 
     def hardest(self, reading: Reading) -> Sample:
-        met, missed = bracket(reading.samples, self.protocol.slo)
-        return missed or met or reading.samples[0]
+        # One that never met the SLO is challenged where it came nearest.
+        pick = max if reading.speed else min
+        return pick(reading.samples, key=lambda sample: sample.load or 0)
 
 
 class Cost(Throughput):
@@ -106,7 +127,9 @@ class Latency(Goal):
     def first_load(self) -> float | None:
         return self.protocol.recorded_load
 
-    async def complete(self, stand: Stand, first: Sample, window_s: float) -> Reading:
+    async def complete(
+        self, stand: Stand, first: Sample, window_s: float, windows: int = MOST_WINDOWS
+    ) -> Reading:
         request_s = first.latencies["e2e"].mean()
         met = first.pressure(self.protocol.slo) <= 1
         return Reading(samples=[first], speed=1 / request_s if request_s and met else None)

@@ -88,7 +88,11 @@ class Search:
 
     def _first_moves(self) -> list[Knobs]:
         moves = get_engine(self.leader.engine).first_moves(self.setup.target, self.concurrency)
-        allowed = [m for m in moves if all(value in self._choices.get(name, ()) for name, value in m.items())]
+        # A move stands or falls with its first knob; the others only go well with it.
+        kept = [
+            {k: value for k, value in move.items() if value in self._choices.get(k, ())} for move in moves
+        ]
+        allowed = [own for own, move in zip(kept, moves, strict=True) if next(iter(move)) in own]
         lossy = {knob.name for knob in self._space if knob.changes_outputs}
         stock = self._space.complete({})
 

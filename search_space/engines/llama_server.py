@@ -161,10 +161,14 @@ class LlamaServer(Engine):
                 {"key_type": "q8_0", "value_type": "q8_0"},
             ]
         if concurrency > 1.5:
-            # A slot for every session that is alive keeps its prefix in place between turns.
-            slots = next((n for n in (8, 12, 16, 24, 32, 48) if n >= 1.5 * concurrency), 64)
-            moves.insert(1, {"slots": slots, "kv_unified": False})
-            moves.append({"slots": slots, "kv_unified": True, "kv_pool": 2})
+            # By default a request takes over any slot that holds its system prompt, and that slot's session
+            # loses its prefix. A high similarity sends it to the host cache for its own instead.
+            moves.insert(0, {"kv_unified": False, "slot_similarity": 0.8})
+            more = next((n for n in (8, 12, 16, 24, 32, 48) if n >= 1.5 * concurrency), 64)
+            moves.insert(2, {"slots": more, "kv_unified": False})
+            if target.device.accelerator == "cpu":
+                # A CPU gains little from a batch, and a smaller one trades waiting for quicker tokens.
+                moves.insert(2, {"slots": 3, "kv_unified": False})
         return [*moves, {"batch": 256}, {"weights": "Q6_K"}, {"weights": "Q4_K_M"}]
 
 

@@ -18,7 +18,7 @@ def _speculating(kind: str) -> Callable[[Values], bool]:
 # fmt: off
 KNOBS = (
     Knob("weights", "quantization", "Format of the weights", (), changes_outputs=True),
-    Knob("slots", "batching", "Requests decoded at once", (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64), 4,
+    Knob("slots", "batching", "Requests decoded at once", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64), 4,
          ("--parallel", "-np")),
     Knob("kv_unified", "batching", "Slots share one KV buffer", (True, False), True,
          ("--kv-unified", "-kvu"), ("--no-kv-unified", "-no-kvu")),
@@ -36,7 +36,7 @@ KNOBS = (
          ("--n-cpu-moe", "-ncmoe")),
     Knob("flash_attention", "kernel", "Flash attention", ("auto", "off"), "auto", ("--flash-attn", "-fa")),
     Knob("repack", "kernel", "Reorder quantized weights for the CPU's kernels", (True, False), True,
-         ("--repack",), ("--no-repack", "-nr")),
+         ("--repack",), ("--no-repack", "-nr"), condition=lambda values: "Q" in str(values["weights"])),
     Knob("key_type", "quantization", "Format of cached keys", _KV_TYPES, "f16",
          ("--cache-type-k", "-ctk"), changes_outputs=True),
     Knob("value_type", "quantization", "Format of cached values", _KV_TYPES, "f16",

@@ -53,11 +53,11 @@ def test_nothing_harsher_than_a_format_that_failed_the_gate_is_tried():
 
 
 def test_the_search_starts_from_the_diagnosis():
-    firsts = [
-        search(lambda _: scored(), 1, remedies=knobs)[0].knobs for knobs in [("slots",), ("flash_attention",)]
-    ]
-    assert "slots" in firsts[0]
-    assert "flash_attention" in firsts[1]
+    [cache], [kernel] = (
+        search(lambda _: scored(), 1, remedies=[k]) for k in ("slot_similarity", "flash_attention")
+    )
+    assert "slot_similarity" in cache.knobs
+    assert "flash_attention" in kernel.knobs
 
 
 def test_crashes_gates_and_the_slo_are_constraints():

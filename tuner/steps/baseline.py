@@ -72,7 +72,8 @@ async def _measure(job: Job) -> Baseline:
 
     async def observe_incumbent(stand: Stand) -> tuple[Reading, GateResult | None]:
         first = await goal.play(stand, goal.first_load(), window_s, job.spec.seed)
-        return await goal.complete(stand, first, window_s), await noise_floor(stand) if is_stock else None
+        reading = await goal.with_overload(stand, await goal.complete(stand, first, window_s), window_s)
+        return reading, await noise_floor(stand) if is_stock else None
 
     rig.overheads_s.clear()
     measured = await rig.run("Incumbent", setup.incumbent, script, observe_incumbent)

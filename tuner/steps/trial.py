@@ -1,4 +1,4 @@
-"""One trial: launch, race the leader on the same replay, and only after a win measure in full and gate."""
+"""One trial: a race within the time for searching. A crash is a result too."""
 
 import asyncio
 import time
@@ -11,11 +11,11 @@ from search_space.errors import SetupError
 from store.tables import Trial
 from tuner.gates import fidelity
 from tuner.job import Job, add_event
+from tuner.race import Leader, Race
 from tuner.records import TrialResult, document
-from tuner.report import TrialStatus
+from tuner.report import GateResult
 from tuner.rig import EngineError, Stand
 
-_LEAST_LEAD = 1.02
 _BORROWED_FROM_CONFIRMATION = 0.15
 
 
@@ -25,7 +25,7 @@ async def trial(job: Job) -> None:
     reserved_s = (1 - _BORROWED_FROM_CONFIRMATION) * job.baseline.schedule.confirm_s
     try:
         async with asyncio.timeout(job.left_s() - reserved_s):
-            result = await _measure(job, f"Trial {number}", candidate)
+            result = await _measure(job, number, candidate)
     except TimeoutError:
         result = TrialResult(status="stopped_early", reason="the time for searching ran out")
     except (EngineError, SetupError, OutOfTextError) as error:
@@ -39,52 +39,20 @@ def record(job: Job, result: TrialResult) -> None:
     with job.finish() as (session, run):
         ours = update(Trial).filter_by(run_id=run.id, number=number)
         session.execute(ours.values(result=document(result), finished_at=time.time()))
-        add_event(session, run, f"Trial {number} ({knobs or 'stock'}): {result.reason}")
+        status = "takes the lead" if result.status == "passed" else result.status.replace("_", " ")
+        add_event(session, run, f"Trial {number} ({knobs or 'stock'}), {status}: {result.reason}")
 
 
-async def _measure(job: Job, label: str, candidate: Candidate) -> TrialResult:
-    goal, window_s, slo = job.goal, job.baseline.schedule.search_window_s, job.baseline.protocol.slo
-    leading = leader.result if (leader := job.state.leader()) else None
-    leader_reading = (leading and leading.reading) or job.baseline.reading
-    leader_score = (leading and leading.score) or 1.0
-    rival = goal.hardest(leader_reading)
+async def _measure(job: Job, number: int, candidate: Candidate) -> TrialResult:
+    leader = Leader(job.setup.incumbent, job.baseline.reading, 1.0)
+    if (best := job.state.leader()) and best.result and best.result.reading and best.result.score:
+        leader = Leader(best.candidate, best.result.reading, best.result.score)
 
-    async def work(stand: Stand) -> TrialResult:
-        first = await goal.play(stand, rival.asked_load, window_s, rival.seed)
-        lead = goal.merit(first) / goal.merit(rival)
-        first_to_meet_slo = leader_reading.speed is None and first.pressure(slo) <= 1
-        if lead < _LEAST_LEAD and not first_to_meet_slo:
-            reason = f"stopped early, at an estimated {lead:.2f} times the leader on the same replay"
-            if first.first_error:
-                reason += f"; {first.failed} requests failed: {first.first_error}"
-            # At the leader's edge a miss shows no more than that it is slower.
-            unmet = first.pressure(slo) if leader_reading.speed is None or first.load is None else None
-            return TrialResult(
-                status="stopped_early", reason=reason, score=leader_score * lead, pressure=unmet
-            )
-        reading = await goal.complete(stand, first, window_s)
+    async def gate(stand: Stand) -> GateResult:
         stand.say("checking fidelity")
-        gate = await fidelity.check(stand.client, job.reference(), job.limits, whole=False)
-        status: TrialStatus
-        if gate.verdict != "passed":
-            status, reason = "gate_failed", f"the fidelity gate's verdict is {gate.verdict}: {gate.summary}"
-        elif reading.speed is None:
-            status, reason = "slo_unmet", "it met the SLO at no load that was tried"
-        else:
-            status, reason = (
-                "passed",
-                f"ahead, at an estimated {lead:.2f} times the leader on the same replay",
-            )
-        pressure = min(sample.pressure(slo) for sample in reading.samples)
-        return TrialResult(
-            status=status,
-            reason=reason,
-            score=leader_score * lead,
-            pressure=pressure,
-            reading=reading,
-            gate=gate,
-        )
+        return await fidelity.check(stand.client, job.reference(), job.limits, whole=False)
 
     command = job.rig.command(candidate)
-    measured = await job.rig.run(label, candidate, job.scripts()[0], work)
+    race = Race(job.rig, job.goal, job.scripts()[0], job.baseline.schedule.search_window_s, leader, gate)
+    measured = await race.run(number, candidate)
     return measured.value.model_copy(update={"command": command, "noisy": measured.noisy})
