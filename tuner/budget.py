@@ -39,9 +39,9 @@ def shortest_window_s(spec: TuneSpec, protocol: Protocol) -> float:
 
 
 def search_window_s(spec: TuneSpec, protocol: Protocol) -> float:
-    return spec.window or max(
-        shortest_window_s(spec, protocol), min(spec.budget / 100, _LONGEST_WINDOW_S / 2)
-    )
+    """A hundredth of the budget, or up to twice that where a window would hold only a few requests."""
+    wanted_s = min(max(spec.budget / 100, 10 * protocol.pace_s), spec.budget / 50, _LONGEST_WINDOW_S / 2)
+    return spec.window or max(shortest_window_s(spec, protocol), wanted_s)
 
 
 def make_schedule(spec: TuneSpec, protocol: Protocol, costs: Costs, left_s: float) -> Schedule:
