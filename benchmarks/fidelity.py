@@ -13,6 +13,7 @@ from tuner.spec import TuneSpec
 CASES = {
     "F16": (candidate(), "passed"),
     "Q8_0": (candidate(weights="Q8_0"), "passed"),
+    "n-gram speculation": (candidate(speculation="ngram-simple", ngram_match=3, ngram_draft=12), "passed"),
     "Q4_0": (candidate(weights="Q4_0"), "failed"),
     "wrong RoPE base": (candidate("--rope-freq-base", "10000"), "failed"),
 }

@@ -39,13 +39,16 @@ class Contest:
         window_s: float,
         afterwards: Callable[[Arm, Stand], Awaitable[None]] | None = None,
     ) -> Round:
-        number, began = len(earlier), time.monotonic()
+        number = len(earlier)
         seed = self.seed + 1000 * (number + 1)
         saturated: dict[Arm, Sample] = {}
+        durations_s: dict[Arm, float] = {}
 
         async def work(arm: Arm, stand: Stand) -> Reading:
+            began = time.monotonic()
             first = await self.goal.play(stand, self._first_load(arm, earlier), window_s, seed)
             reading = await self.goal.complete(stand, first, window_s)
+            durations_s[arm] = stand.launch_s + time.monotonic() - began
             if number == _SATURATED_ROUND and reading.load:
                 with contextlib.suppress(OutOfTextError):
                     saturated[arm] = await self.goal.play(
@@ -70,7 +73,7 @@ class Contest:
             readings={arm: launch.value for arm, launch in launches.items()},
             saturated=saturated,
             window_s=window_s,
-            duration_s=time.monotonic() - began,
+            duration_s=sum(durations_s.values()),
             noisy=any(launch.noisy for launch in launches.values()),
         )
 

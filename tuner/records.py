@@ -110,6 +110,7 @@ class Round(Record):
     saturated: dict[Arm, Sample] = {}
     window_s: float
     duration_s: float
+    """Of what every round does: void launches, the gate and the saturated replay are left out."""
     noisy: bool = False
 
 

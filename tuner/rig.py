@@ -119,6 +119,7 @@ class Stand:
     """One candidate's engine, running."""
 
     client: Client
+    launch_s: float
 
     def __init__(self, rig: Rig, label: str, candidate: Candidate, script: Script, *, voidable: bool) -> None:
         self.script, self.noisy = script, False
@@ -144,7 +145,8 @@ class Stand:
         await self.client.complete(_WARM_UP)
         self._prompter = await Prompter.calibrated(self.script, self.client)
         self._planner, self._fresh = Planner(self.script), True
-        rig.launches_s.append(time.monotonic() - began)
+        self.launch_s = time.monotonic() - began
+        rig.launches_s.append(self.launch_s)
 
     async def stop(self) -> None:
         await self._running.aclose()
