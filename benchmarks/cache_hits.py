@@ -2,6 +2,10 @@
 
 It takes short conversations of several turns from a Mooncake trace, and sends their requests one at a time
 in the recorded order. The engine has one slot, so its host cache decides what is kept.
+
+The profile's sizes count each distinct prompt token once. That host cache stores whole sequences, each with
+its answer and its own copy of the block that all prompts begin with. The prediction is shown for the cache's
+nominal size, and for the part of it that is left for distinct prompt tokens; the second is checked.
 """
 
 import argparse
@@ -19,14 +23,13 @@ from profiler.bench.run import run_bench
 from profiler.replay.script import Shaping, write_script
 from profiler.traffic.grouping import to_workload
 from profiler.traffic.lineage import infer_sessions
-from profiler.traffic.profile import profile_traffic
+from profiler.traffic.profile import Profile, profile_traffic
 from profiler.traffic.reading import read_traffic
 from profiler.traffic.table import Traffic
 from tuner.rig import Stand
 
 SHRINK = 16
 CONVERSATIONS = 30
-CACHE_MIB = (96, 2048)
 TOLERANCE = 0.05
 
 
@@ -39,7 +42,13 @@ def conversations(trace: Path) -> Traffic:
     return replace(traffic, requests=rows.with_columns(session=pl.int_range(1, pl.len() + 1).cast(pl.String)))
 
 
-async def main(trace: Path) -> bool:
+def usable_share(profile: Profile) -> float:
+    assert profile.input_tokens and profile.output_tokens and profile.block_tokens
+    prompt, answer = profile.input_tokens.mean, profile.output_tokens.mean
+    return (prompt - profile.block_tokens) / (prompt + answer)
+
+
+async def main(trace: Path, sizes_mib: list[int]) -> bool:
     traffic = conversations(trace)
     profile, script = profile_traffic(traffic), write_script(to_workload(traffic), Shaping(shrink=SHRINK))
     options, near = BenchOptions(mode="single", requests=len(traffic)), True
@@ -48,16 +57,17 @@ async def main(trace: Path) -> bool:
         return await run_bench(stand.client, script, options, frozenset(), say=lambda _: None)
 
     with real_rig(context=1024) as (rig, target):
-        for mib in CACHE_MIB:
+        for mib in sizes_mib:
             tokens = mib * 2**20 / target.model.kv_bytes_per_token()
             result = (
                 await rig.run(f"{mib} MiB", candidate(slots=1, host_cache_mib=mib), script, bench)
             ).value
-            predicted, measured = profile.hit_ratio_at(tokens * SHRINK), result.cache_hit_ratio
+            nominal, measured = profile.hit_ratio_at(tokens * SHRINK), result.cache_hit_ratio
+            predicted = profile.hit_ratio_at(tokens * SHRINK * usable_share(profile))
             assert predicted is not None and measured is not None
             print(
                 f"{mib} MiB ({tokens:,.0f} tokens), {result.requests} requests, {result.failed} failed: "
-                f"predicted {predicted:.1%}, measured {measured:.1%}",
+                f"measured {measured:.1%}, predicted {predicted:.1%} ({nominal:.1%} at the nominal size)",
                 flush=True,
             )
             near &= abs(measured - predicted) <= TOLERANCE
@@ -67,4 +77,6 @@ async def main(trace: Path) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="Mooncake's conversation trace")
-    sys.exit(not asyncio.run(main(parser.parse_args().trace)))
+    parser.add_argument("--mib", type=int, nargs="+", default=[48, 96, 160, 2048], help="the cache sizes")
+    options = parser.parse_args()
+    sys.exit(not asyncio.run(main(options.trace, options.mib)))

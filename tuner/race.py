@@ -72,7 +72,7 @@ class Race:
         gate = await self.gate(stand)
         status: TrialStatus = "passed"
         if gate.verdict != "passed":
-            status, reason = "gate_failed", f"fidelity {gate.verdict}: {gate.summary}"
+            status, reason = "gate_failed", gate.summary
         elif reading.speed is None:
             status, reason = "slo_unmet", "it met the SLO at no load that was tried"
         pressure = min(sample.pressure(slo) for sample in reading.samples)

@@ -147,8 +147,8 @@ def _notes(state: RunState) -> Iterator[str]:
         own = [s.latencies[term.metric] for s in samples if term.percentile]  # type: ignore[index]
         if small := [times.size for times in own if not times.resolves(term.percentile or 0)]:
             yield (
-                f"{term.name} was unresolved in {len(small)} of {len(own)} replays, which had "
-                f"{min(small)} to {max(small)} values. The slowest stood in for it there."
+                f"{term.name} was unresolved in {len(small)} of {len(own)} replays, whose samples held at "
+                f"most {max(small)}. The slowest request stood in for it there."
             )
     if baseline.noisy:
         yield "The baseline was disturbed by other work on the machine, and is noisy."

@@ -12,6 +12,7 @@ import aiohttp
 from pydantic_core import from_json, to_json
 
 Body = dict[str, Any]
+LONGEST_REQUEST_S = 1800
 _TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 
 
@@ -47,7 +48,8 @@ class Client:
         self.http = aiohttp.ClientSession(
             # A capped pool would queue requests here, and so cap the load.
             connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=900),
+            # No limit on each read: its timer, set anew for every chunk, costs more than the parsing.
+            timeout=aiohttp.ClientTimeout(total=LONGEST_REQUEST_S, sock_connect=30),
             headers={"Content-Type": "application/json"}
             | ({"Authorization": f"Bearer {key}"} if key else {}),
         )
