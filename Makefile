@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint pins
+.PHONY: install demo test test-engines lint pins
 
 install: $(INSTALLED)
 
@@ -16,6 +16,10 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+# Real vLLM and SGLang on the CPU: about 9 GB and 40 minutes.
+test-engines: $(INSTALLED)
+	$(BIN)/pytest -m heavy -rP
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

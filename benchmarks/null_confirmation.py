@@ -30,7 +30,7 @@ async def main(pairs: int, window_s: float, seed: int) -> bool:
             drain_s=drain_s(script, slo, unloaded),
             recorded_load=None,
         )
-        goal = Throughput(Setup.model_construct(target=target), protocol)
+        goal = Throughput(Setup.model_construct(targets=(target,)), protocol)
         contest = Contest(
             rig, goal, script, {"incumbent": stock, "finalist": stock}, pairs, goal.first_load(), seed
         )

@@ -7,15 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from api.cli.demo import MODEL
-from deployer.installs import ensure_llama_server
-from deployer.models import pin_model, prepare_model
-from deployer.recipe import Recipe
+from deployer.models import pin_model
+from deployer.recipe import Models, Recipe
 from profiler.replay.script import Script, Shaping, write_script
 from profiler.traffic.grouping import to_workload
 from profiler.traffic.reading import read_traffic
 from search_space.candidate import Candidate, KnobValue
 from search_space.engines.base import Target
-from search_space.hardware import detect_device
 from store.settings import Settings
 from tuner.rig import Rig
 
@@ -35,9 +33,12 @@ def script_of(traffic: str | Path, shrink: int = 1) -> Script:
 @contextmanager
 def real_rig(context: int | None = None) -> Iterator[tuple[Rig, Target]]:
     settings = Settings()
-    build, model = ensure_llama_server(settings, tell), pin_model(MODEL, settings)
-    facts, device = prepare_model(model, settings, build, tell).facts, detect_device(build.accelerator)
-    target = Target(build=build, model=facts, device=device, context=context or facts.context_length)
-    stock = Recipe(name="benchmark", model=model, context=target.context, candidate=candidate())
+    stock = Recipe(
+        name="benchmark",
+        models=Models(model=pin_model(MODEL, settings)),
+        context=context,
+        candidate=candidate(),
+    )
+    target = stock.resolve(settings, tell).target
     with tempfile.TemporaryDirectory() as logs:
-        yield Rig(settings, stock, device, Path(logs), say=lambda _: None, announce=tell), target
+        yield Rig(settings, stock, target.device, Path(logs), say=lambda _: None, announce=tell), target

@@ -1,54 +1,112 @@
 """All that is needed to start a candidate's engine on any machine."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from pydantic import BaseModel, ConfigDict
 
-from deployer.installs import ensure_llama_server
-from deployer.models import PinnedModel, prepare_model
+from deployer.installs import Installed, get_build
+from deployer.installs.cache import Report
+from deployer.launch import Launch, launch_of
+from deployer.models import ModelFiles, PinnedModel, prepare_model
+from deployer.models.checkpoint_files import CheckpointFiles, checkpoint_facts, fetch
+from deployer.processes import free_port
 from search_space.candidate import Candidate
 from search_space.engines import get_engine
 from search_space.engines.base import Placement, Target
+from search_space.features import Features
 from search_space.hardware import detect_device
+from search_space.overrides import Overrides
 from store.settings import Settings
+
+Files = ModelFiles | CheckpointFiles
+
+
+class Models(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    model: PinnedModel
+    draft: PinnedModel | None = None
+    checkpoints: tuple[PinnedModel, ...] = ()
+    """The model in other formats."""
+    adapters: dict[str, PinnedModel] = {}
 
 
 @dataclass(frozen=True)
-class Launch:
-    command: list[str]
-    ready_path: str
-    env: dict[str, str] = field(default_factory=dict)
+class Resolved:
+    """What a recipe comes to on this machine."""
+
+    installed: Installed
+    files: Files
+    draft: Files | None
+    target: Target
 
 
 class Recipe(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: str
-    model: PinnedModel
-    draft_model: PinnedModel | None = None
-    context: int
+    models: Models
+    context: int | None
+    """None for the model's own."""
     candidate: Candidate
+    features: Features = Features()
+    overrides: Overrides = {}
 
-    def launch(self, settings: Settings, *, port: int, report: Callable[[str], None]) -> Launch:
-        """Installs, downloads and quantizes whatever the cache lacks."""
-        engine = get_engine(self.candidate.engine)
-        build = ensure_llama_server(settings, report)
-        files = prepare_model(self.model, settings, build, report)
-        draft = prepare_model(self.draft_model, settings, build, report) if self.draft_model else None
+    def resolve(self, settings: Settings, report: Report) -> Resolved:
+        installed = get_build(self.candidate.build, settings, report)
+        build, models, cache = installed.build, self.models, settings.cache
+        files: Files
+        draft: Files | None
+        if get_engine(build.engine).loads_gguf:
+            files = prepare_model(models.model, settings, build, report)
+            whole = models.draft if models.draft and _is_whole_model(models.draft, settings, report) else None
+            draft = prepare_model(whole, settings, build, report) if whole else None
+        else:
+            files = CheckpointFiles(models.model, models.checkpoints, cache, report)
+            loadable = models.draft if models.draft and not models.draft.stock.is_gguf else None
+            draft = CheckpointFiles(loadable, (), cache, report) if loadable else None
         target = Target(
             build=build,
             model=files.facts,
             device=detect_device(build.accelerator),
-            context=self.context,
+            context=self.context or files.facts.context_length,
             draft=draft.facts if draft else None,
+            features=self.features,
+            overrides=self.overrides,
+            fixed_flags=(*installed.entry.flags, *self.candidate.fixed_flags),
         )
+        return Resolved(installed, files, draft, target)
+
+    def launch(self, settings: Settings, *, port: int, report: Report, to_show: bool = False) -> Launch:
+        """Downloads and quantizes whatever the cache lacks. One `to_show` has the same ports every time."""
+        found, engine = self.resolve(settings, report), get_engine(self.candidate.engine)
+        files, draft, target = found.files, found.draft, found.target
         placement = Placement(
             weights=files.weights(
-                str(self.candidate.knobs.get("weights", files.facts.stock_weights)), report
+                str(engine.space(target).complete(self.candidate.knobs)["weights"]), report
             ),
             draft_weights=draft.weights(draft.facts.stock_weights, report) if draft else None,
             name=self.name,
             port=port,
+            adapters={name: fetch(own, settings.cache, report) for name, own in self.models.adapters.items()},
+            projector=files.projector(report)
+            if self.features.images and isinstance(files, ModelFiles)
+            else None,
+            settings_folder=settings.cache / "engines",
+            spare_ports=iter(range(port + 1, 2**16)) if to_show else _free_ports(port),
         )
-        return Launch(engine.command(self.candidate, target, placement), engine.ready_path)
+        servers = engine.servers(self.candidate, target, placement)
+        return launch_of(engine, servers, found.installed.entry, port=port, cache=settings.cache)
+
+
+def _is_whole_model(draft: PinnedModel, settings: Settings, report: Report) -> bool:
+    return draft.stock.is_gguf or checkpoint_facts(draft, settings.cache, report).draft_head is None
+
+
+def _free_ports(taken: int) -> Iterator[int]:
+    given = {taken}
+    while True:
+        if (port := free_port()) not in given:
+            given.add(port)
+            yield port

@@ -113,10 +113,11 @@ class Meters:
         metric_names: Mapping[str, Signal],
         *,
         local: bool,
+        metrics_path: str = "/metrics",
         on_gpu: bool = False,
         engine_pid: int | None = None,
     ) -> None:
-        self._client, self._metric_names = client, metric_names
+        self._client, self._metric_names, self._url = client, metric_names, client.url + metrics_path
         self._local, self._on_gpu, self._engine_pid = local, on_gpu, engine_pid
         self._gpus = visible_gpus() if local and on_gpu else []
         self._open, self._closed = asyncio.Event(), asyncio.Event()
@@ -153,7 +154,7 @@ class Meters:
         values: defaultdict[Signal, float] = defaultdict(float)
         # Metrics only explain a result, so a server without them is still measured.
         with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
-            async with asyncio.timeout(5), self._client.http.get(f"{self._client.url}/metrics") as response:
+            async with asyncio.timeout(5), self._client.http.get(self._url) as response:
                 lines = (await response.text()).splitlines()
             wanted = "\n".join(line for line in lines if line.startswith(tuple(self._metric_names)))
             for family in text_string_to_metric_families(wanted):

@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, ConfigDict
 
+from search_space.build import build_name
+
 KnobValue = bool | int | float | str
 Knobs = dict[str, KnobValue]
 
@@ -12,6 +14,14 @@ class Candidate(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     engine: str
+    label: str = ""
     knobs: Knobs = {}
     fixed_flags: tuple[str, ...] = ()
     """The user's flags that are no knob. They are passed as they are."""
+
+    @property
+    def build(self) -> str:
+        return build_name(self.engine, self.label)
+
+    def with_knobs(self, knobs: Knobs) -> "Candidate":
+        return self.model_copy(update={"knobs": knobs})

@@ -14,12 +14,15 @@ class Space:
     def __iter__(self) -> Iterator[Knob]:
         return iter(self.knobs)
 
+    def __getitem__(self, name: str) -> Knob:
+        return next(knob for knob in self.knobs if knob.name == name)
+
     def complete(self, chosen: Values) -> dict[str, KnobValue | None]:
         """Every knob's value in effect. One whose condition fails is at its default."""
         values: dict[str, KnobValue | None] = {}
         for knob in self.knobs:
-            value = chosen.get(knob.name) if knob.condition(values) else None
-            values[knob.name] = knob.default if value is None else value
+            wanted = (knob.fixed, chosen.get(knob.name)) if knob.condition(values) else ()
+            values[knob.name] = next((value for value in wanted if value is not None), knob.default)
         return values
 
     def normalize(self, chosen: Values) -> Knobs:
@@ -28,8 +31,23 @@ class Space:
         return {
             knob.name: value
             for knob in self.knobs
-            if (value := values[knob.name]) is not None and value != knob.default
+            if (value := values[knob.name]) is not None and value != knob.default and knob.fixed is None
         }
+
+    def spelled(self, chosen: Values) -> Knobs:
+        """What the engine has to be told."""
+        values = self.complete(chosen)
+        return {
+            knob.name: value
+            for knob in self.knobs
+            if (value := values[knob.name]) is not None
+            and (value != knob.default or (knob.always and knob.condition(values)))
+        }
+
+    def searched_part(self, move: Knobs) -> Knobs:
+        """A move stands or falls with its first knob; the others only go well with it."""
+        kept = {name: value for name, value in move.items() if value in self[name].values}
+        return kept if next(iter(move)) in kept else {}
 
     def at_least_as_lossy(self, knobs: Knobs, other: Knobs) -> bool:
         """Whether `knobs` has each of the other's lossy settings, or a harsher one."""

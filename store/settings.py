@@ -19,9 +19,11 @@ class Settings(BaseSettings):
     api_key: SecretStr | None = None
     gateway_key: SecretStr | None = None
     bench_key: SecretStr | None = None
+    engines: Path | None = None
     llama_server: Path | None = None
     llama_build: Literal["auto", "compile", "conda-forge"] = "auto"
     lease_s: float = Field(default=20.0, gt=0)
+    void_repeats: int = Field(default=2, ge=0)
     price_per_hour: float | None = Field(default=None, gt=0)
 
     @field_validator("home", "cache")

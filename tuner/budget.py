@@ -56,6 +56,7 @@ def make_schedule(spec: TuneSpec, protocol: Protocol, costs: Costs, left_s: floa
         search_window_s=search_window_s(spec, protocol),
         confirm_window_s=window_s,
         confirm_s=costs.confirmation_s(pairs, window_s),
+        launch_s=costs.launch_s,
         trial_s=costs.launch_s + costs.overhead_s + search_window_s(spec, protocol),
     )
 

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from deployer.recipe import Recipe
 from profiler.replay.script import Script
-from search_space.hardware import Device
+from search_space.hardware import Device, detect_device
 from store.blobs import Blobs
 from store.jobs import Lease, enqueue
 from store.settings import Settings
@@ -17,7 +17,7 @@ from store.tables import Event, Run
 from tuner.budget import OVERRUN
 from tuner.gates.fidelity import REFERENCE, Answer, Limits
 from tuner.goals import GOALS, Goal
-from tuner.records import Baseline, RunState, Setup
+from tuner.records import Baseline, RunState, Schedule, Setup
 from tuner.rig import Rig
 from tuner.scripts import load_script
 
@@ -45,12 +45,17 @@ class Job:
         return self.state.baseline
 
     @property
+    def schedule(self) -> Schedule:
+        leader = self.state.leader()
+        return self.baseline.schedule.with_finalist(leader.result.launch_s if leader and leader.result else 0)
+
+    @property
     def goal(self) -> Goal:
         return GOALS[self.spec.goal](self.setup, self.baseline.protocol)
 
     @cached_property
     def rig(self) -> Rig:
-        return self.rig_for(self.setup.stock, self.setup.target.device)
+        return self.rig_for(self.setup.stock, detect_device(self.setup.target.build.accelerator))
 
     def rig_for(self, stock: Recipe, device: Device) -> Rig:
         logs = self.settings.home / "logs" / "runs" / self.lease.run_id

@@ -7,13 +7,12 @@ from pydantic import BaseModel, ConfigDict
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from deployer.models import PinnedModel
-from deployer.recipe import Recipe
+from deployer.recipe import Models, Recipe
 from profiler.diagnosis import Diagnosis
 from profiler.sample import Sample
 from profiler.slo import Slo
 from search_space.candidate import Candidate
-from search_space.engines.base import Target
+from search_space.engines.base import FailureClass, Target
 from store.tables import Document, Run, Trial
 from tuner.report import Gain, GateResult, Outcome, TrialStatus
 from tuner.spec import TuneSpec
@@ -26,13 +25,9 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Models(Record):
-    model: PinnedModel
-    draft: PinnedModel | None = None
-
-
 class Setup(Record):
-    target: Target
+    targets: tuple[Target, ...]
+    """One for each build that competes. The first is stock's."""
     stock: Recipe
     incumbent: Candidate
     commands: dict[Arm, str]
@@ -41,6 +36,19 @@ class Setup(Record):
     turns_per_task: float
     price_per_hour: float | None
     notes: tuple[str, ...]
+
+    @property
+    def target(self) -> Target:
+        return self.targets[0]
+
+    def target_of(self, candidate: Candidate) -> Target:
+        return next(target for target in self.targets if target.build.name == candidate.build)
+
+    def stock_of(self, target: Target) -> Candidate:
+        """The user's flags that are no knob go to every build of their engine."""
+        own, build = self.stock.candidate, target.build
+        flags = own.fixed_flags if build.engine == own.engine else ()
+        return Candidate(engine=build.engine, label=build.label, fixed_flags=flags)
 
 
 class Protocol(Record):
@@ -77,6 +85,12 @@ class Schedule(Record):
     """The time set aside for the confirmation."""
     trial_s: float
     """The least that a trial takes."""
+    launch_s: float = 0.0
+
+    def with_finalist(self, launch_s: float) -> "Schedule":
+        """Another engine may take far longer to start than the incumbent's."""
+        extra_s = self.pairs * max(0.0, launch_s - self.launch_s)
+        return self.model_copy(update={"confirm_s": self.confirm_s + extra_s})
 
 
 class Baseline(Record):
@@ -98,7 +112,9 @@ class TrialResult(Record):
     pressure: float | None = None
     reading: Reading | None = None
     gate: GateResult | None = None
+    failure: FailureClass | None = None
     command: str = ""
+    launch_s: float = 0.0
     noisy: bool = False
     duration_s: float = 0.0
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import shlex
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
@@ -11,7 +11,8 @@ from typing import Generic, TypeVar
 
 from filelock import Timeout
 
-from deployer.processes import GuardedProcess, StartupError, device_lock, free_port, wait_until_ready
+from deployer.launch import as_shell
+from deployer.processes import StartupError, device_lock, free_port
 from deployer.recipe import Recipe
 from profiler.meters import Meters
 from profiler.replay.client import Client, ServerError
@@ -29,7 +30,6 @@ from search_space.hardware import Device
 from store.settings import Settings
 
 T = TypeVar("T")
-MOST_VOIDS = 2
 SHOWN_PORT = 8080
 _WARM_UP = {"messages": [{"role": "user", "content": "Count from one to ten."}], "max_tokens": 4}
 
@@ -40,7 +40,10 @@ class EngineError(Exception):
     def __init__(self, kind: FailureClass, what: str, log: str) -> None:
         lines = [line for line in log.splitlines() if line.strip()]
         errors = [line for line in lines if "error" in line.lower() or "fail" in line.lower()]
-        super().__init__("\n".join([f"{what} ({kind.replace('_', ' ')})", *(errors or lines)[-4:]]))
+        # A Python engine's last error only says that its core failed; the cause is in an earlier one.
+        raised = list(dict.fromkeys(re.findall(r"\b[A-Z]\w*(?:Error|Exception): .*", log)))
+        shown = [line[:400] for line in (raised or errors or lines)[-4:]]
+        super().__init__("\n".join([f"{what} ({kind.replace('_', ' ')})", *shown]))
         self.kind = kind
 
 
@@ -72,9 +75,8 @@ class Rig:
         return self.stock.model_copy(update={"candidate": candidate})
 
     def command(self, candidate: Candidate) -> str:
-        return shlex.join(
-            self.recipe(candidate).launch(self.settings, port=SHOWN_PORT, report=self.say).command
-        )
+        launch = self.recipe(candidate).launch(self.settings, port=SHOWN_PORT, report=self.say, to_show=True)
+        return as_shell(launch.servers)
 
     @contextlib.asynccontextmanager
     async def holding_device(self) -> AsyncIterator[None]:
@@ -102,7 +104,9 @@ class Rig:
         """Does `work` on a fresh launch. If that is disturbed it is void, and is done again on another."""
         voids = 0
         while True:
-            stand = Stand(self, label, candidate, script, voidable=voids < MOST_VOIDS and may_repeat())
+            stand = Stand(
+                self, label, candidate, script, voidable=voids < self.settings.void_repeats and may_repeat()
+            )
             try:
                 await stand.start()
                 return Measured(await work(stand), stand.noisy)
@@ -136,14 +140,16 @@ class Stand:
         launch = rig.recipe(self._candidate).launch(rig.settings, port=port, report=self.say)
         began, url = time.monotonic(), f"http://127.0.0.1:{port}"
         log = rig.log_folder / f"{'-'.join(self._label.replace(',', '').lower().split())}.log"
-        self._process = self._running.enter_context(GuardedProcess(launch.command, log=log, env=launch.env))
+        self._process = self._running.enter_context(launch.start(log))
+        self._contained = launch.contained
         try:
-            await wait_until_ready(self._process, url + launch.ready_path)
+            await launch.ready(self._process, url)
         except StartupError as error:
             raise self.failure(str(error), hung=error.hung) from error
         self.client = await self._running.enter_async_context(Client(url, rig.stock.name))
         await self.client.complete(_WARM_UP)
-        self._prompter = await Prompter.calibrated(self.script, self.client)
+        adapters = self.script.adapter_names(rig.stock.name, rig.stock.models.adapters)
+        self._prompter = await Prompter.calibrated(self.script, self.client, adapters)
         self._planner, self._fresh = Planner(self.script), True
         self.launch_s = time.monotonic() - began
         rig.launches_s.append(self.launch_s)
@@ -152,7 +158,7 @@ class Stand:
         await self._running.aclose()
 
     def failure(self, what: str, *, hung: bool = False) -> EngineError:
-        log = self._process.log_tail(60)
+        log = self._process.log_tail(300)
         if hung:
             return EngineError("hang", what, log)
         # The kernel's out-of-memory killer leaves no line in the engine's log.
@@ -177,9 +183,13 @@ class Stand:
             if plan.load is None
             else f"replaying {plan.load:.3g} requests/s"
         )
-        on_gpu = self._rig.device.accelerator != "cpu"
         meters = Meters(
-            self.client, self._engine.metric_names, local=True, on_gpu=on_gpu, engine_pid=self._process.pid
+            self.client,
+            self._engine.metric_names,
+            local=True,
+            metrics_path=self._engine.metrics_path,
+            on_gpu=self._rig.device.accelerator != "cpu",
+            engine_pid=None if self._contained else self._process.pid,
         )
         began = time.monotonic()
         sample = summarize(*await measure(self.client, self._prompter, plan, meters))

@@ -1,31 +1,19 @@
-"""Proposing the next candidate.
+"""Proposing the next candidate: which build gets the trial.
 
-Trials live in our own tables, and the Optuna study is rebuilt from them for each proposal. A proposal is a
-move away from the leader: first the moves that the engine knows to pay often, then Optuna's, cut down to a
-few knobs. With tens of trials for dozens of knobs, one that changes everything at once nearly always loses.
+Every build first runs as it comes. Then the leader's gets most trials, and those that tuning could still
+carry past it take turns at the rest.
 """
 
-import math
-import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
-
-from search_space.candidate import Candidate, Knobs, KnobValue
-from search_space.engines import get_engine
-from search_space.knob import Values
-from search_space.space import Space
+from search_space.candidate import Candidate
+from search_space.engines.base import Target
+from tuner.moves import Moves
 from tuner.records import Setup, TrialResult, Tried
 
-_MOST_CHANGES = 3
-_ATTEMPTS = 60
-_WORST_SCORE = 0.1
-_REMEDY_HEAD_START = 2
-
-optuna.logging.set_verbosity(optuna.logging.WARNING)
+_RIVALS_TURN = 3
+_WITHIN_REACH = 0.6
 
 
 @dataclass(frozen=True)
@@ -41,115 +29,43 @@ class Search:
 
     def propose(self) -> Candidate | None:
         """None when nothing new can be found."""
-        known = [self.setup.incumbent, *(trial.candidate for trial in self.trials)]
-        damaged = [t.candidate.knobs for t in self.trials if t.result and t.result.status == "gate_failed"]
-        # What the leader already has passed the gate, so the blame lies with the rest.
-        blamed = [{k: v for k, v in knobs.items() if self.leader.knobs.get(k) != v} for knobs in damaged]
-        for knobs in self._proposals():
-            candidate = self.leader.model_copy(update={"knobs": self._space.normalize(knobs)})
-            hopeless = any(self._space.at_least_as_lossy(candidate.knobs, other) for other in blamed)
-            if candidate not in known and not hopeless:
-                return candidate
-        return None
+        return next(filter(None, self._proposals()), None)
 
-    @cached_property
-    def _space(self) -> Space:
-        return get_engine(self.leader.engine).space(self.setup.target)
+    def _proposals(self) -> Iterator[Candidate | None]:
+        setup = self.setup
+        yield from (setup.stock_of(target) for target in setup.targets if not self._trials_of(target))
+        leading = setup.target_of(self.leader)
+        reach = _WITHIN_REACH * self._best_score(leading)
+        rivals = [t for t in setup.targets if t is not leading and self._best_score(t) >= reach]
+        rivals.sort(key=lambda target: (len(self._trials_of(target)), -self._best_score(target)))
+        is_rivals_turn = (len(self.trials) + 1) % _RIVALS_TURN == 0 and len(self.trials) >= len(setup.targets)
+        for target in [*rivals, leading] if is_rivals_turn else [leading, *rivals]:
+            yield self._moves(target, self.leader if target is leading else self._best_of(target)).propose()
 
-    @cached_property
-    def _choices(self) -> dict[str, list[KnobValue | None]]:
-        """Of every knob that is searched, in order. They include the default and the incumbent's value."""
-        choices = {}
-        for knob in self._space:
-            own = [knob.default, self.setup.incumbent.knobs.get(knob.name, knob.default)]
-            values: list[KnobValue | None] = [
-                *knob.values,
-                *dict.fromkeys(v for v in own if v not in knob.values),
-            ]
-            if knob.values and len(values) > 1 and knob.name not in self.setup.held:
-                choices[knob.name] = sorted(values, key=float) if _are_numbers(values) else values  # type: ignore[arg-type]
-        return choices
-
-    def _proposals(self) -> Iterator[Values]:
-        # Stock is a candidate too where the user runs something else.
-        yield {name: value for name, value in self.setup.incumbent.knobs.items() if name in self.setup.held}
-        for move in self._first_moves():
-            if not any(move.items() <= self._space.complete(t.candidate.knobs).items() for t in self.trials):
-                yield self.leader.knobs | move
-        # A study that is rebuilt with the same seed would repeat its suggestions.
-        seed = self.seed + len(self.trials)
-        study, rng, current = self._study(seed), random.Random(seed), self._space.complete(self.leader.knobs)
-        for _ in range(_ATTEMPTS):
-            trial = study.ask(self._distributions())
-            suggested = {name: self._choices[name][index] for name, index in trial.params.items()}
-            differing = [name for name in suggested if suggested[name] != current[name]]
-            differing.sort(key=lambda name: rng.expovariate(3 if name in self.remedies else 1))
-            yield current | {name: suggested[name] for name in differing[: rng.randint(1, _MOST_CHANGES)]}
-
-    def _first_moves(self) -> list[Knobs]:
-        moves = get_engine(self.leader.engine).first_moves(self.setup.target, self.concurrency)
-        # A move stands or falls with its first knob; the others only go well with it.
-        kept = [
-            {k: value for k, value in move.items() if value in self._choices.get(k, ())} for move in moves
-        ]
-        allowed = [own for own, move in zip(kept, moves, strict=True) if next(iter(move)) in own]
-        lossy = {knob.name for knob in self._space if knob.changes_outputs}
-        stock = self._space.complete({})
-
-        def is_ready(move: Knobs) -> bool:
-            # A harsher format is worth its trial only once the milder one has proved faster and sound.
-            milder = [
-                m for m in allowed[: allowed.index(move)] if m.keys() == move.keys() and m.keys() <= lossy
-            ]
-            return (
-                not milder
-                or self.leader.knobs.items() >= milder[-1].items()
-                or stock.items() >= milder[-1].items()
-            )
-
-        ready = [move for move in allowed if is_ready(move)]
-        return sorted(
-            ready,
-            key=lambda move: ready.index(move) - _REMEDY_HEAD_START * bool(move.keys() & set(self.remedies)),
+    def _moves(self, target: Target, leader: Candidate) -> Moves:
+        incumbent, held = self.setup.incumbent, self.setup.held
+        own = incumbent.knobs if incumbent.build == target.build.name else {}
+        kept = {name: value for name, value in own.items() if name in held}
+        return Moves(
+            target, kept, held, self._trials_of(target), leader, self.concurrency, self.remedies, self.seed
         )
 
-    def _distributions(self) -> dict[str, BaseDistribution]:
-        return {
-            name: IntDistribution(0, len(values) - 1)
-            if _are_numbers(values)
-            else CategoricalDistribution(range(len(values)))
-            for name, values in self._choices.items()
-        }
+    def _trials_of(self, target: Target) -> list[Tried]:
+        measured = TrialResult(status="passed", score=1.0, pressure=self.incumbent_pressure)
+        trials = (Tried(0, self.setup.incumbent, measured), *self.trials)
+        return [trial for trial in trials if trial.candidate.build == target.build.name]
 
-    def _study(self, seed: int) -> optuna.Study:
-        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=4)
-        study = optuna.create_study(direction="maximize", sampler=sampler)
-        incumbent = TrialResult(status="passed", score=1.0, pressure=self.incumbent_pressure)
-        results = [
-            (self.setup.incumbent, incumbent),
-            *((t.candidate, t.result) for t in self.trials if t.result),
+    def _scores(self, target: Target) -> list[tuple[float, Candidate]]:
+        """A stock that failed the gate stays in: another precision may mend it."""
+        return [
+            (result.score, trial.candidate)
+            for trial in self._trials_of(target)
+            if (result := trial.result) and result.score
+            if result.status != "gate_failed" or not trial.candidate.knobs
         ]
-        for candidate, result in results:
-            values = self._space.complete(candidate.knobs)
-            study.add_trial(
-                optuna.trial.create_trial(
-                    params={name: choices.index(values[name]) for name, choices in self._choices.items()},
-                    distributions=self._distributions(),
-                    value=math.log(max(result.score or 0, _WORST_SCORE)),
-                    constraints=constraints(result),
-                )
-            )
-        return study
 
+    def _best_score(self, target: Target) -> float:
+        return max((score for score, _ in self._scores(target)), default=0.0)
 
-def constraints(result: TrialResult) -> dict[str, float]:
-    """At most zero is feasible. All are always set, since Optuna takes a missing one as met."""
-    return {
-        "runs": float(result.status in ("crashed", "unfit")),
-        "gate": float(result.status == "gate_failed"),
-        "slo": max(0.0, (result.pressure or 1.0) - 1),
-    }
-
-
-def _are_numbers(values: Sequence[KnobValue | None]) -> bool:
-    return all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
+    def _best_of(self, target: Target) -> Candidate:
+        return max(self._scores(target), key=lambda scored: scored[0])[1]

@@ -1,13 +1,18 @@
 """What a user asks for."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from profiler.slo import Seconds, Slo
+from search_space.engines import canonical_name, check_overrides
+from search_space.features import ToolParser
+from search_space.overrides import Overrides
 
 Objective = Literal["throughput", "latency", "cost"]
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+ModelName = Annotated[str, Field(min_length=1, max_length=4096)]
 
 
 class TuneSpec(BaseModel):
@@ -15,9 +20,9 @@ class TuneSpec(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
-    name: str = Field(pattern=NAME_PATTERN)
+    name: Name
     """The endpoint's name, which clients send as `model`."""
-    model: str = Field(min_length=1, max_length=4096)
+    model: ModelName
     """A Hugging Face name (`repo:Q8_0` picks a GGUF), a folder or a GGUF file."""
     traffic: str | None = None
     """The id of uploaded traffic. Without it, one person chatting is assumed."""
@@ -25,7 +30,20 @@ class TuneSpec(BaseModel):
     """Terms such as `{"ttft_p95": "2s"}`. A limit of `8x` is eight times stock's unloaded latency."""
     objective: Objective | None = None
     """`throughput` by default; `latency` when there is neither traffic nor an SLO."""
-    engine: str | None = None
+    engine: str | None = Field(default=None, max_length=400)
+    """Builds to compare, with commas between; the first gives stock. By default all that are installed."""
+    space: Overrides = Field(default={}, max_length=200)
+    """Knobs to fix, exclude or widen, by name or as in `vllm.kv_type`."""
+    checkpoints: tuple[ModelName, ...] = Field(default=(), max_length=10)
+    """The model in other formats, such as FP8 or AWQ."""
+    adapters: dict[Name, ModelName] = Field(
+        default={}, max_length=64, json_schema_extra={"additionalProperties": False}
+    )
+    """LoRA adapters by name. Clients ask for one as `ENDPOINT:NAME`."""
+    tool_parser: ToolParser | None = None
+    """The model's format of tool calls. By default its family's, if the traffic offers tools."""
+    images: int | None = Field(default=None, ge=0, le=1000)
+    """The most images in one prompt. By default as in the traffic."""
     budget: Seconds = Field(default=1800.0, ge=10, le=7 * 86400)
     """Time for measuring. Installs and model downloads are not counted."""
     baseline: str | None = Field(default=None, max_length=4096)
@@ -59,6 +77,21 @@ class TuneSpec(BaseModel):
     def _known_terms(cls, terms: dict[str, Any]) -> dict[str, Any]:
         Slo.parse(terms)
         return terms
+
+    @field_validator("engine")
+    @classmethod
+    def _known_engines(cls, names: str | None) -> str | None:
+        return ",".join(dict.fromkeys(map(canonical_name, names.split(",")))) if names else None
+
+    @field_validator("space")
+    @classmethod
+    def _known_knobs(cls, overrides: Overrides) -> Overrides:
+        check_overrides(overrides)
+        return overrides
+
+    @property
+    def engines(self) -> list[str]:
+        return self.engine.split(",") if self.engine else []
 
     @property
     def goal(self) -> Objective:

@@ -1,6 +1,5 @@
 """Starting, resuming and cancelling runs."""
 
-import shlex
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -9,15 +8,15 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from deployer.models import pin_model
-from search_space.engines import get_engine
-from search_space.engines.base import ParsedFlags
+from deployer.recipe import Models
 from search_space.errors import BadInputError
 from store.blobs import Blobs
 from store.database import Database
 from store.jobs import cancel_jobs, enqueue
 from store.settings import Settings
 from store.tables import Endpoint, Event, Run, StoredTraffic
-from tuner.records import Models, document
+from tuner.own_flags import own_flags
+from tuner.records import document
 from tuner.report import ENDED
 from tuner.spec import TuneSpec
 
@@ -32,19 +31,6 @@ class Submission:
     resumed: bool
 
 
-def own_flags(spec: TuneSpec) -> ParsedFlags:
-    try:
-        words = shlex.split((spec.baseline or "").replace("\\\n", " "))
-    except ValueError as error:
-        raise BadInputError(f"baseline: {str(error).lower()}") from None
-    flags = get_engine(spec.engine).parse_flags(words)
-    if spec.context and flags.context and spec.context != flags.context:
-        raise BadInputError(
-            f"the baseline gives a request a context of {flags.context}, and --context says {spec.context}"
-        )
-    return flags
-
-
 def check(spec: TuneSpec, settings: Settings) -> None:
     """Finds what is wrong with a request without installing anything."""
     own_flags(spec)
@@ -55,7 +41,7 @@ def submit(
     db: Database, settings: Settings, spec: TuneSpec, *, trusted: bool, replace: bool = False
 ) -> Submission:
     """`trusted` callers have this machine's files anyway, so they may name paths and any flag."""
-    fixed_flags = own_flags(spec).candidate.fixed_flags
+    fixed_flags = [word for flags in own_flags(spec).values() for word in flags.candidate.fixed_flags]
     if fixed_flags and not trusted:
         raise BadInputError(
             f"baseline: {fixed_flags[0]} is no knob, and only the service's own machine may pass it"
@@ -97,7 +83,12 @@ def _cancel(session: Session, run: Run) -> None:
 
 def _pin(spec: TuneSpec, settings: Settings, *, allow_local: bool) -> Models:
     pin = partial(pin_model, settings=settings, allow_local=allow_local)
-    return Models(model=pin(spec.model), draft=pin(spec.draft_model) if spec.draft_model else None)
+    return Models(
+        model=pin(spec.model),
+        draft=pin(spec.draft_model) if spec.draft_model else None,
+        checkpoints=tuple(map(pin, spec.checkpoints)),
+        adapters={name: pin(adapter, adapter=True) for name, adapter in spec.adapters.items()},
+    )
 
 
 def _check_uploads(db: Database, settings: Settings, spec: TuneSpec) -> None:

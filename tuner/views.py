@@ -86,20 +86,21 @@ def _goal(state: RunState) -> Goal | None:
 
 
 def _configuration(candidate: Candidate, command: str) -> Configuration:
-    return Configuration(engine=candidate.engine, knobs=candidate.knobs, command=command)
+    return Configuration(engine=candidate.build, knobs=candidate.knobs, command=command)
 
 
 def _changes(before: Configuration, after: Configuration) -> list[Change]:
+    old, new = ({"engine": side.engine, **side.knobs} for side in (before, after))
     return [
-        Change(knob=name, before=before.knobs.get(name), after=after.knobs.get(name))
-        for name in before.knobs | after.knobs
-        if before.knobs.get(name) != after.knobs.get(name)
+        Change(knob=name, before=old.get(name), after=new.get(name))
+        for name in old | new
+        if old.get(name) != new.get(name)
     ]
 
 
 def _trial(state: RunState, trial: Tried) -> TrialView:
     view = TrialView(
-        number=trial.number, engine=trial.candidate.engine, knobs=trial.candidate.knobs, status="running"
+        number=trial.number, engine=trial.candidate.build, knobs=trial.candidate.knobs, status="running"
     )
     if (result := trial.result) is None:
         return view

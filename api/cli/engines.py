@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from api.cli.terminal import JsonFlag, console, print_json, say
-from search_space.errors import BadInputError
+from api.cli.terminal import JsonFlag, console, print_json, printable, say
+from search_space.errors import BadInputError, SetupError
 
 if TYPE_CHECKING:
     from search_space.build import Build
@@ -16,16 +16,23 @@ app = typer.Typer(help="List and install engines.", no_args_is_help=True)
 @app.command("list")
 def list_builds(as_json: JsonFlag = False) -> None:
     """Show the builds that this machine has."""
-    from deployer.installs import installed_builds
+    from deployer.installs import get_build, installed_names
     from store.settings import Settings
 
-    builds = installed_builds(Settings())
+    settings, builds, broken = Settings(), [], {}
+    for name in installed_names(settings):
+        try:
+            builds.append(get_build(name, settings, say).build)
+        except (BadInputError, SetupError) as error:
+            broken[name] = str(error)
     if as_json:
-        print_json({"builds": [_summary(build) for build in builds]})
+        print_json({"builds": [_summary(build) for build in builds], "broken": broken})
         return
     for build in builds:
         _show(build)
-    if not builds:
+    for name, cause in broken.items():
+        print(printable(f"{name} does not work: {cause}"))
+    if not builds and not broken:
         print("No engine is installed. The first run installs one, as does `trimtab engines install`.")
 
 
@@ -33,13 +40,11 @@ def list_builds(as_json: JsonFlag = False) -> None:
 def install(
     engine: Annotated[str, typer.Argument(metavar="ENGINE")] = "llama-server", as_json: JsonFlag = False
 ) -> None:
-    """Install an engine, unless this machine has it."""
-    from deployer.installs import ensure_llama_server
+    """Install llama-server, vllm or sglang, unless this machine has it. vllm@0.32.0 picks a version."""
+    from deployer import installs
     from store.settings import Settings
 
-    if engine != "llama-server":
-        raise BadInputError(f"cannot install {engine!r}; the engine that can be installed is llama-server")
-    build = ensure_llama_server(Settings(), say)
+    build = installs.install(engine, Settings(), say)
     if as_json:
         print_json(_summary(build))
     else:
@@ -47,11 +52,11 @@ def install(
 
 
 def _summary(build: "Build") -> object:
-    return build.model_dump(mode="json", exclude={"flags"})
+    return {"name": build.name, **build.model_dump(mode="json", exclude={"flags"})}
 
 
 def _show(build: "Build") -> None:
     out = console()
-    out.print(f"{build.engine} {build.version} ({build.origin}, {build.accelerator})", style="bold")
+    out.print(f"{build.name} {build.version} ({build.origin}, {build.accelerator})", style="bold")
     for line in (str(build.executable), *build.notices):
         out.print(f"  {line}", soft_wrap=True)

@@ -8,6 +8,7 @@ import typer
 from api.cli import engines
 from api.cli.bench import bench
 from api.cli.demo import demo
+from api.cli.plan import plan
 from api.cli.profile import profile
 from api.cli.serve import serve, worker
 from api.cli.terminal import say
@@ -27,6 +28,7 @@ app = typer.Typer(
 app.command()(demo)
 app.command(context_settings={"allow_extra_args": True})(tune)
 app.command()(profile)
+app.command(context_settings={"allow_extra_args": True})(plan)
 app.command(context_settings={"allow_extra_args": True})(bench)
 app.add_typer(engines.app, name="engines")
 app.command()(serve)

@@ -25,3 +25,15 @@ PrefixHitRatio = Annotated[
 ]
 MaxWait = Annotated[str | None, option("TIME", "The cap on waits between turns; 10s by default.")]
 Seed = Annotated[int | None, option("N", "Seeds every random choice; 0 by default.")]
+Engines = Annotated[
+    list[str] | None,
+    option("NAME", "vllm, sglang, tensorrt-llm or llama-server; may be repeated.", "--engine"),
+]
+SpaceFile = Annotated[Path | None, option("FILE", "YAML that fixes, excludes or widens knobs.")]
+Checkpoints = Annotated[
+    list[str] | None, option("MODEL", "The model in another format; may be repeated.", "--checkpoint")
+]
+DraftModel = Annotated[str | None, option("MODEL", "A small model or an EAGLE head, to try for speculation.")]
+Context = Annotated[int | None, option("TOKENS", "The context length that requests need.", "--context")]
+ToolParser = Annotated[str | None, option("NAME", "The format of tool calls, such as hermes or llama3.")]
+Images = Annotated[int | None, option("N", "The most images in one prompt.")]

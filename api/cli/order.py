@@ -9,7 +9,9 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from api.validation import explain
+from search_space.engines import ENGINES
 from search_space.errors import BadInputError
+from search_space.yaml_file import read_yaml
 from tuner.spec import TuneSpec
 
 M = TypeVar("M", bound=BaseModel)
@@ -39,6 +41,8 @@ def make_spec(
     *,
     name: str | None = None,
     draft_model: str | None = None,
+    checkpoints: Sequence[str] = (),
+    adapters: Sequence[str] = (),
     **options: object,
 ) -> TuneSpec:
     model = _located(model)
@@ -47,9 +51,31 @@ def make_spec(
         name=_name_of(model) if name is None else name,
         model=model,
         draft_model=draft_model and _located(draft_model),
+        checkpoints=list(map(_located, checkpoints)),
+        adapters=_adapters(adapters),
         slo=slo_terms(slo),
         **options,
     )
+
+
+def read_space(path: Path) -> dict[str, object]:
+    """An engine's name opens a section of its own. A plain value fixes a knob."""
+    if not isinstance(written := read_yaml(path) or {}, dict):
+        raise BadInputError(f"{path} must map knobs to their changes, as in `kv_type: {{exclude: all}}`")
+    flat: dict[str, object] = {}
+    for key, value in written.items():
+        is_section = key in ENGINES and isinstance(value, dict)
+        flat |= {f"{key}.{name}": own for name, own in value.items()} if is_section else {key: value}
+    return {key: {"fix": value} if isinstance(value, str) else value for key, value in flat.items()}
+
+
+def _adapters(texts: Sequence[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for name, equals, model in (text.partition("=") for text in texts):
+        if not equals or name in adapters:
+            raise BadInputError(f"--adapter {name!r}: give each adapter once, as NAME=MODEL")
+        adapters[name] = _located(model)
+    return adapters
 
 
 def validated(kind: type[M], **options: object) -> M:
@@ -63,7 +89,10 @@ def validated(kind: type[M], **options: object) -> M:
 def _option_name(location: Sequence[object]) -> str:
     if not location:
         return "options"
-    return "MODEL" if location[0] == "model" else f"--{location[0]}".replace("_", "-")
+    if location[0] == "space":
+        return " ".join(["--space", *map(str, location[1:3])])
+    special = {"model": "MODEL", "adapters": "--adapter", "checkpoints": "--checkpoint"}
+    return special.get(str(location[0])) or f"--{location[0]}".replace("_", "-")
 
 
 def _located(model: str) -> str:

@@ -70,7 +70,7 @@ def _status_block(progress: Progress) -> Table:
     if standing := _standing(progress):
         block.add_row("so far", standing)
     if progress.best:
-        block.add_row("", Text(knob_list(progress.best.knobs), "dim"))
+        block.add_row("", Text(f"{progress.best.engine} {knob_list(progress.best.knobs)}", "dim"))
     return block
 
 

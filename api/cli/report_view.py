@@ -105,7 +105,11 @@ def _figures(out: Console, report: Report) -> None:
 def _rejection(trial: TrialView) -> Cells:
     reason = f"{printable(trial.reason)}\n" if trial.reason else ""
     status = _words(trial.status) + (" (noisy)" if trial.noisy else "")
-    return (f"trial {trial.number}", status, Text.assemble(reason, (knob_list(trial.knobs), "dim")))
+    return (
+        f"trial {trial.number}",
+        status,
+        Text.assemble(reason, (f"{trial.engine} {knob_list(trial.knobs)}", "dim")),
+    )
 
 
 def _words(name: str) -> str:

@@ -24,7 +24,7 @@ def tune(
     slo: options.SloTerms = None,
     name: Annotated[str | None, option("TEXT", "The endpoint's name. By default the model's.")] = None,
     objective: Annotated[str | None, option("TEXT", "throughput (the default), latency or cost.")] = None,
-    engine: Annotated[str | None, option("NAME", "The engine to tune.")] = None,
+    engines: options.Engines = None,
     budget: Annotated[str | None, option("TIME", "Time for measuring; 30m by default.")] = None,
     baseline: Annotated[str | None, option("'FLAGS'", "The engine flags that you run today.")] = None,
     serve: Annotated[
@@ -39,10 +39,15 @@ def tune(
     text: options.Text = None,
     prefix_hit_ratio: options.PrefixHitRatio = None,
     max_wait: options.MaxWait = None,
-    draft_model: Annotated[str | None, option("MODEL", "A small model to try for speculation.")] = None,
-    context_length: Annotated[
-        int | None, typer.Option("--context", metavar="TOKENS", help="The context length that requests need.")
+    space: options.SpaceFile = None,
+    checkpoints: options.Checkpoints = None,
+    draft_model: options.DraftModel = None,
+    adapters: Annotated[
+        list[str] | None, option("NAME=MODEL", "A LoRA adapter to serve; may be repeated.", "--adapter")
     ] = None,
+    tool_parser: options.ToolParser = None,
+    images: options.Images = None,
+    context_length: options.Context = None,
     window: Annotated[
         str | None, option("TIME", "The length of a replay. By default from the budget.")
     ] = None,
@@ -60,7 +65,7 @@ def tune(
     as_json: JsonFlag = False,
 ) -> None:
     """Tune a model for its traffic and SLO, and serve the winner."""
-    from api.cli.order import Order, make_spec
+    from api.cli.order import Order, make_spec, read_space
     from api.cli.tuning import carry_out
 
     if context.args and not traffic:
@@ -71,7 +76,12 @@ def tune(
         name=name,
         draft_model=draft_model,
         objective=objective,
-        engine=engine,
+        engine=",".join(engines or []),
+        space=space and read_space(space),
+        checkpoints=checkpoints or [],
+        adapters=adapters or [],
+        tool_parser=tool_parser,
+        images=images,
         budget=budget,
         baseline=baseline,
         context=context_length,

@@ -1,6 +1,7 @@
 """The gateway's routes."""
 
 import json
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -18,8 +19,8 @@ def create_app(router: Router, *, key: str | None, max_body_bytes: int = MAX_BOD
 
     async def complete(request: web.Request) -> web.StreamResponse:
         body = await request.read()
-        with router.route(_model_of(body)) as route:
-            return await proxy.forward(request, body, route)
+        with router.route(_endpoint_of(body)) as route:
+            return await proxy.forward(request, body, route.url)
 
     async def models(_: web.Request) -> web.Response:
         data = [
@@ -32,7 +33,7 @@ def create_app(router: Router, *, key: str | None, max_body_bytes: int = MAX_BOD
         return web.json_response({"status": "ok"})
 
     app = web.Application(
-        middlewares=[_shape_errors, _admit(key)],
+        middlewares=[shape_errors, _admit(key)],
         client_max_size=max_body_bytes,
         # A client's disconnect then cancels its upstream request, also before the engine's headers.
         handler_args={"handler_cancellation": True},
@@ -45,19 +46,23 @@ def create_app(router: Router, *, key: str | None, max_body_bytes: int = MAX_BOD
     return app
 
 
-def _model_of(body: bytes) -> str:
+def json_object(body: bytes) -> dict[str, Any]:
     try:
         document = json.loads(body)
     except (ValueError, RecursionError) as error:
         raise GatewayError(400, "invalid_json", f"The body is not JSON: {error}") from error
-    model = document.get("model") if isinstance(document, dict) else None
-    if not isinstance(model, str):
+    return document if isinstance(document, dict) else {}
+
+
+def _endpoint_of(body: bytes) -> str:
+    """`chat:legal` is the adapter `legal` of the endpoint `chat`."""
+    if not isinstance(model := json_object(body).get("model"), str):
         raise GatewayError(400, "missing_model", 'The body needs "model": the name of an endpoint.')
-    return model
+    return model.partition(":")[0]
 
 
 @web.middleware
-async def _shape_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def shape_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except GatewayError as error:

@@ -7,7 +7,6 @@ import aiohttp
 from aiohttp import web
 
 from deployer.gateway.errors import GatewayError
-from deployer.routes import Route
 
 HOP_BY_HOP = frozenset(["connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"])
 # These were addressed to the gateway, or describe the body as it was before aiohttp decoded it.
@@ -34,15 +33,12 @@ class Proxy:
         async with _client(force_close=False) as self._pooled, _client(force_close=True) as self._unpooled:
             yield
 
-    async def forward(self, request: web.Request, body: bytes, route: Route) -> web.StreamResponse:
+    async def forward(self, request: web.Request, body: bytes, url: str) -> web.StreamResponse:
         try:
-            answer = await self._send(
-                route.url + request.path, body, _without(request.headers, NOT_FOR_ENGINE)
-            )
+            answer = await self._send(url + request.path, body, _without(request.headers, NOT_FOR_ENGINE))
         except aiohttp.ClientError as error:
-            logger.warning("%s: no answer from its engine: %s", route.endpoint, error)
-            message = f"The engine of {route.endpoint!r} did not answer."
-            raise GatewayError(502, "engine_unreachable", message) from error
+            logger.warning("no answer from the engine at %s: %s", url, error)
+            raise GatewayError(502, "engine_unreachable", "The endpoint's engine did not answer.") from error
         # Leaving this block early closes the connection, which tells the engine to stop generating.
         async with answer:
             return await _relay(answer, request)

@@ -1,5 +1,13 @@
 """Finds, compiles or installs engines, and keeps them in the cache."""
 
-from deployer.installs.llama_server import ensure_llama_quantize, ensure_llama_server, installed_builds
+from deployer.installs.builds import Installed, get_build, install, installed_names
+from deployer.installs.llama_server import ensure_llama_quantize, ensure_llama_server
 
-__all__ = ["ensure_llama_quantize", "ensure_llama_server", "installed_builds"]
+__all__ = [
+    "Installed",
+    "ensure_llama_quantize",
+    "ensure_llama_server",
+    "get_build",
+    "install",
+    "installed_names",
+]

@@ -33,10 +33,13 @@ def ensure_llama_server(settings: Settings, report: Report) -> Build:
     return _noting_idle_gpu(ensure_prebuilt(settings.cache, report), passed_over)
 
 
-def installed_builds(settings: Settings) -> list[Build]:
-    """The builds that can run on this machine now, in order of preference."""
-    builds = [find_user_build(settings), *_own_builds(settings.cache)]
-    return [build for build in builds if build]
+def has_own_build(settings: Settings) -> bool:
+    """Whether `ensure_llama_server` would find one in the cache, and so install nothing."""
+    if settings.llama_build != "conda-forge":
+        for target in machine.targets():
+            if (compiled := find_compiled(settings.cache, target)) or can_compile(target):
+                return compiled is not None
+    return settings.llama_build != "compile" and find_prebuilt(settings.cache) is not None
 
 
 def ensure_llama_quantize(settings: Settings, build: Build, report: Report) -> Path:

@@ -3,6 +3,8 @@
 import os
 import re
 import subprocess
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -13,7 +15,12 @@ from search_space.errors import SetupError
 _TIMEOUT_S = 120
 _SPELLINGS = re.compile(r"(?:--?[A-Za-z][\w.-]*,\s+)*--?[A-Za-z][\w.-]*")
 _REMOVED = re.compile(r"(?:argument|option|flag) has been removed")
-_DEVICE_NAMES: dict[Accelerator, str] = {"cuda": "CUDA", "metal": "MTL|Metal", "vulkan": "Vulkan"}
+_DEVICE_NAMES: dict[Accelerator, str] = {
+    "cuda": "CUDA",
+    "rocm": "ROCm",
+    "metal": "MTL|Metal",
+    "vulkan": "Vulkan",
+}
 
 
 class Probe(BaseModel):
@@ -23,12 +30,14 @@ class Probe(BaseModel):
     notices: tuple[str, ...] = ()
 
 
-def probe(executable: Path) -> Probe:
-    flags = parse_help(_ask(executable, "--help"))
+def probe(executable: Path, ask: Callable[[str], str] | None = None) -> Probe:
+    """`ask` runs it with one flag, where that takes more than starting the file."""
+    ask = ask or partial(_ask, executable)
+    flags = parse_help(ask("--help"))
     if "--model" not in flags or "--port" not in flags:
         raise SetupError(f"{executable} is not llama-server: its --help does not list --model and --port.")
-    version = re.search(r"^version: *(.+)", _ask(executable, "--version"), re.MULTILINE)
-    devices = parse_devices(_ask(executable, "--list-devices")) if "--list-devices" in flags else []
+    version = re.search(r"^version: *(.+)", ask("--version"), re.MULTILINE)
+    devices = parse_devices(ask("--list-devices")) if "--list-devices" in flags else []
     accelerator = accelerator_of(devices)
     unknown = f"Trimtab does not know {', '.join(devices)}, and tunes this build as it would on a CPU."
     return Probe(

@@ -1,4 +1,4 @@
-"""Pins a model to exact contents, and turns it into weight files that llama-server loads."""
+"""Pins a model to exact contents, and turns it into weight files that an engine loads."""
 
 from deployer.models.context import declared_context
 from deployer.models.files import ModelFiles, prepare_model, same_tokenizer

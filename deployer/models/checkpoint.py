@@ -12,7 +12,8 @@ _LARGEST_HEADER = 100_000_000
 
 
 def check_checkpoint(folder: Path, paths: Sequence[Path]) -> None:
-    require_text_generator(str(folder), read_config(folder / "config.json"))
+    if folder / "config.json" in paths:
+        require_text_generator(str(folder), read_config(folder / "config.json"))
     shards = [path for path in paths if path.suffix == ".safetensors"]
     for shard in shards:
         _check_safetensors(shard)
@@ -25,15 +26,27 @@ def check_checkpoint(folder: Path, paths: Sequence[Path]) -> None:
 
 def was_quantized(folder: Path) -> bool:
     """Whether the checkpoint is FP8, GPTQ or the like. Its F16 conversion is then not full precision."""
-    config = read_config(folder / "config.json")
+    config = read_model_config(folder)
     sections = (config, config.get("text_config"))
     return any(isinstance(section, dict) and section.get("quantization_config") for section in sections)
 
 
+def read_model_config(folder: Path) -> dict[str, Any]:
+    """ModelOpt describes its quantization in a file of its own."""
+    config, beside = read_config(folder / "config.json"), folder / "hf_quant_config.json"
+    return {"quantization_config": read_config(beside), **config} if beside.exists() else config
+
+
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
+        with path.open("rb") as file:
+            text = file.read(_LARGEST_HEADER + 1)
+        if len(text) > _LARGEST_HEADER:
+            raise ValueError("it is larger than 100 MB")
+        content = json.loads(text)
+    except OSError as error:
+        raise BadInputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
         raise BadInputError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):
         raise BadInputError(f"{path} does not hold a JSON object.")

@@ -24,15 +24,35 @@ CONVERTER = CondaEnvironment(
 _MAY_NAME_CODE = ("config.json", "tokenizer_config.json")
 
 
-def convert(folder: Path, checkpoint: Weights, staged: Path, cache: Path, log: Path, report: Report) -> Path:
-    """Write an F16 GGUF beside `staged`, a new folder whose name becomes the model's."""
+def convert(
+    folder: Path,
+    checkpoint: Weights,
+    staged: Path,
+    cache: Path,
+    log: Path,
+    report: Report,
+    *,
+    projector: bool = False,
+) -> Path:
+    """Write an F16 GGUF, of the model or its vision encoder, beside `staged`: a new folder that names it."""
     stage(folder, checkpoint, staged)
     script = ensure_llama_source(cache, report) / "convert_hf_to_gguf.py"
     python = CONVERTER.ensure(cache, report) / "bin" / "python"
-    output = staged.with_name(f"{staged.name}.gguf")
+    output = staged.with_name(f"{'mmproj-' * projector}{staged.name}.gguf")
     run_tool(
         "converting the model to F16",
-        [python, "-E", "-s", script, staged, "--outtype", "f16", "--outfile", output],
+        [
+            python,
+            "-E",
+            "-s",
+            script,
+            staged,
+            "--outtype",
+            "f16",
+            "--outfile",
+            output,
+            *["--mmproj"] * projector,
+        ],
         log=log,
         report=report,
         progress=r"Writing: +(\d+)%",

@@ -7,10 +7,10 @@ from deployer.installs import ensure_llama_quantize
 from deployer.installs.cache import Report, cache_key, ensure_file
 from deployer.installs.source import LLAMA_COMMIT
 from deployer.installs.tools import run_tool
-from deployer.models.checkpoint import was_quantized
+from deployer.models.checkpoint import read_model_config, was_quantized
 from deployer.models.convert import convert
 from deployer.models.download import download
-from deployer.models.formats import FULL_PRECISION, MADE_ON_DEMAND, nominal_bits
+from deployer.models.formats import MADE_ON_DEMAND, nominal_bits
 from deployer.models.gguf_header import read_header
 from deployer.models.hub import remember_pin
 from deployer.models.local import require_unchanged
@@ -18,7 +18,7 @@ from deployer.models.pinned import PinnedModel, Weights
 from deployer.models.summary import Summary, summarize
 from search_space.build import Build
 from search_space.errors import BadInputError
-from search_space.model import ModelFacts
+from search_space.model import FULL_PRECISION, ModelFacts
 from store.settings import Settings
 
 # llama-server refuses a draft model whose vocabulary is padded more differently than this.
@@ -69,6 +69,12 @@ class ModelFiles:
         offered = ", ".join(self.facts.weight_bytes)
         raise BadInputError(f"{self.pinned.label} cannot be had as {format}, only as {offered}.")
 
+    def projector(self, report: Report) -> Path | None:
+        """The vision encoder, if the model is a checkpoint that has one."""
+        if not self._summary.facts.has_vision:
+            return None
+        return ensure_file(self._made / "mmproj.gguf", partial(self._convert, report, projector=True), report)
+
     def _full_precision_format(self) -> str | None:
         if self._summary.full_precision:
             return self._stock_format
@@ -87,10 +93,18 @@ class ModelFiles:
         folder = self._fetch(stock, report)
         return [folder / file.name for file in stock.files]
 
-    def _convert(self, report: Report, scratch: Path) -> Path:
+    def _convert(self, report: Report, scratch: Path, *, projector: bool = False) -> Path:
         folder = self._fetch(self.pinned.stock, report)
         staged = scratch / (PurePosixPath(self.pinned.location).name or "model")
-        output = convert(folder, self.pinned.stock, staged, self._settings.cache, self._log("F16"), report)
+        output = convert(
+            folder,
+            self.pinned.stock,
+            staged,
+            self._settings.cache,
+            self._log("F16"),
+            report,
+            projector=projector,
+        )
         if self.pinned.is_local:
             require_unchanged(self.pinned)  # A training job may have saved over it meanwhile.
         return output
@@ -112,8 +126,11 @@ class ModelFiles:
     def _summarize(self, parts: list[Path], report: Report, scratch: Path) -> Path:
         stock = self.pinned.stock
         summary = summarize(read_header(parts), self.pinned.label)
-        if not stock.is_gguf and was_quantized(self._fetch(stock, report)):
-            summary.full_precision = False
+        if not stock.is_gguf:
+            folder = self._fetch(stock, report)
+            summary.full_precision &= not was_quantized(folder)
+            has_vision = "vision_config" in read_model_config(folder)
+            summary.facts = summary.facts.model_copy(update={"has_vision": has_vision})
         if stock.format:
             # The name is what the user picked, and is finer than the header: UD-Q4_K_XL says Q4_K_M inside.
             summary.facts = summary.facts.model_copy(update={"stock_weights": stock.format})

@@ -4,8 +4,6 @@ import re
 
 from deployer.models.gguf_header import Header, Tensor
 
-FULL_PRECISION = ("F16", "BF16", "F32")
-"""In order of preference."""
 MADE_ON_DEMAND = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0")
 
 FORMAT_IN_NAME = re.compile(

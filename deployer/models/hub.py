@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from deployer.installs.cache import cache_key, write_atomically
 from deployer.models.pinned import PinnedModel, SourceFile
-from deployer.models.selection import require_text_generator, select_weights
+from deployer.models.selection import Select, require_text_generator
 from search_space.errors import BadInputError, SetupError
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _TIMEOUT_S = 20
 
 
-def pin_repository(name: str, tag: str | None, cache: Path) -> PinnedModel:
+def pin_repository(name: str, tag: str | None, cache: Path, select: Select) -> PinnedModel:
     label = name if tag is None else f"{name}:{tag}"
     try:
         info = _model_info(name)
@@ -29,7 +29,7 @@ def pin_repository(name: str, tag: str | None, cache: Path) -> PinnedModel:
         for file in info.siblings or ()
     ]
     require_text_generator(name, info.config)
-    stock, ready = select_weights(name, files, tag)
+    stock, ready = select(name, files, tag)
     return PinnedModel(
         label=label, is_local=False, location=name, revision=info.sha, stock=stock, ready=ready
     )

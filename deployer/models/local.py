@@ -8,7 +8,7 @@ from deployer.installs.cache import cache_key
 from deployer.models.checkpoint import check_checkpoint
 from deployer.models.gguf_header import read_header
 from deployer.models.pinned import PinnedModel, SourceFile, Weights
-from deployer.models.selection import PART_SUFFIX, select_weights
+from deployer.models.selection import PART_SUFFIX, Select
 from deployer.models.summary import summarize
 from search_space.errors import BadInputError
 
@@ -16,12 +16,12 @@ _SAMPLE_BYTES = 2**16
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def pin_path(path: Path, tag: str | None) -> PinnedModel:
+def pin_path(path: Path, tag: str | None, select: Select) -> PinnedModel:
     try:
         # A file is not resolved: in Hugging Face's cache it is a link, whose target has lost name and parts.
         path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
         if path.is_dir():
-            folder, (stock, ready) = path, select_weights(str(path), _list_folder(path), tag)
+            folder, (stock, ready) = path, select(str(path), _list_folder(path), tag)
         elif tag is not None:
             raise BadInputError(f"{path} is a file, so there is nothing for ':{tag}' to pick.")
         else:

@@ -6,11 +6,14 @@ from pathlib import Path
 from deployer.models.hub import pin_repository
 from deployer.models.local import pin_path
 from deployer.models.pinned import PinnedModel
+from deployer.models.selection import select_adapter, select_weights
 from search_space.errors import BadInputError
 from store.settings import Settings
 
 
-def pin_model(text: str, settings: Settings | None = None, *, allow_local: bool = True) -> PinnedModel:
+def pin_model(
+    text: str, settings: Settings | None = None, *, allow_local: bool = True, adapter: bool = False
+) -> PinnedModel:
     """Check and pin `REPO[:TAG]`, `FOLDER[:TAG]` or a GGUF file, without downloading weights.
 
     Without `allow_local` this machine's files are not even looked at, so an error tells nothing of them.
@@ -19,12 +22,13 @@ def pin_model(text: str, settings: Settings | None = None, *, allow_local: bool 
         raise BadInputError("No model was given. Give a Hugging Face name, a folder or a GGUF file.")
     name, colon, suffix = text.rpartition(":")
     name, tag = (name, suffix) if colon else (text, None)
+    select = select_adapter if adapter else select_weights
     if allow_local:
         for path, path_tag in ((text, None), (name, tag)):
             # Unlike pathlib's, these two take an unknown user, a NUL or an overlong name calmly.
             if os.path.exists(expanded := os.path.expanduser(path)):  # noqa: PTH110, PTH111
-                return pin_path(Path(expanded), path_tag)
+                return pin_path(Path(expanded), path_tag, select)
     if name.startswith(("/", ".", "~")) or name.lower().endswith(".gguf"):
         cause = "No such file or folder" if allow_local else "A local path is not allowed here"
         raise BadInputError(f"{cause}: {text}")
-    return pin_repository(name, tag, (settings or Settings()).cache)
+    return pin_repository(name, tag, (settings or Settings()).cache, select)

@@ -36,7 +36,7 @@ class Weights(BaseModel):
     @property
     def is_gguf(self) -> bool:
         # A submitted GGUF may have any name, but a checkpoint always has its config.
-        return all(file.name != "config.json" for file in self.files)
+        return all(file.name not in ("config.json", "adapter_config.json") for file in self.files)
 
     @property
     def size(self) -> int | None:

@@ -1,12 +1,13 @@
 """Picks, from the names in a repository or folder, the stock weights and the formats offered beside them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 
-from deployer.models.formats import FORMAT_IN_NAME, FULL_PRECISION, canonical, nominal_bits
+from deployer.models.formats import FORMAT_IN_NAME, canonical, nominal_bits
 from deployer.models.pinned import SourceFile, Weights
 from search_space.errors import BadInputError
+from search_space.model import FULL_PRECISION
 
 PART_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
@@ -17,6 +18,8 @@ _CHECKPOINTS = (re.compile(r"model[^/]*\.safetensors"), re.compile(r"pytorch_mod
 _DOES_NOT_GENERATE = re.compile(
     r"(MaskedLM|Classification|QuestionAnswering|Detection|CTC|(?i:bert\w*|mpnet|vit|dinov2|clip)Model)$"
 )
+
+Select = Callable[[str, Sequence[SourceFile], str | None], tuple[Weights, tuple[Weights, ...]]]
 
 
 def select_weights(
@@ -31,6 +34,17 @@ def select_weights(
     if not _has_all_parts(stock):
         raise BadInputError(f"{name} lacks some parts of the split GGUF {stock.files[0].name}.")
     return stock, _alternatives([gguf for gguf in ggufs if _family(gguf) == _family(stock)], stock.format)
+
+
+def select_adapter(
+    name: str, files: Sequence[SourceFile], tag: str | None
+) -> tuple[Weights, tuple[Weights, ...]]:
+    own = tuple(file for file in files if file.name in ("adapter_config.json", "adapter_model.safetensors"))
+    if len(own) < 2 or tag is not None:
+        raise BadInputError(
+            f"{name} is no adapter: it needs adapter_config.json and adapter_model.safetensors."
+        )
+    return Weights(files=own), ()
 
 
 def require_text_generator(name: str, config: object) -> None:

@@ -52,7 +52,10 @@ def summarize(header: Header, label: str) -> Summary:
         head_size=number("attention.key_length") or (number("embedding_length") // heads if heads else 0),
         vocabulary=len(tokens),
         context_length=number("context_length"),
+        kv_latent=number("attention.kv_lora_rank")
+        and number("attention.kv_lora_rank") + number("rope.dimension_count"),
         experts=number("expert_count"),
+        active_experts=number("expert_used_count"),
         expert_share=sum(tensor.elements for tensor in header.tensors if "_exps" in tensor.name) / parameters,
         stock_weights=_format_of(header),
         weight_bytes={format: estimate_bytes(header, format) for format in MADE_ON_DEMAND},

@@ -1,6 +1,6 @@
 """A program that runs one command, and ends the command's whole tree when its owner goes.
 
-Usage: guard.py OWNER_PID COMMAND...
+Usage: guard.py OWNER_PID STOP_COMMANDS_AS_JSON COMMAND...
 
 Standard input is the lifeline. A number on it asks for a stop with that many seconds of grace;
 its end means that the owner died. Standard output gets two lines: the command's pid (0 if it could
@@ -11,6 +11,7 @@ It imports the standard library alone, so that it starts in milliseconds.
 
 import contextlib
 import ctypes
+import json
 import os
 import select
 import signal
@@ -24,6 +25,7 @@ PR_SET_CHILD_SUBREAPER = 36
 LIFELINE = 0
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 SIGNAL_GRACE_S = 5.0
+STOP_COMMAND_S = 60.0
 NOT_EXECUTABLE, NOT_FOUND = 126, 127  # As a shell reports them.
 
 
@@ -118,7 +120,17 @@ def tell_owner(number: int | None) -> None:
         os.write(1, f"{number}\n".encode())
 
 
-def main(owner: int, command: list[str]) -> None:
+def stop_outside(commands: list[list[str]]) -> None:
+    """What a container's daemon or a scheduler started is no part of the tree, and ends only when told."""
+    for command in commands:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            quiet = (
+                subprocess.DEVNULL
+            )  # One that finds nothing to stop must not bury the engine's last words.
+            subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=STOP_COMMAND_S)
+
+
+def main(owner: int, stop: list[list[str]], command: list[str]) -> None:
     prctl(PR_SET_CHILD_SUBREAPER, 1)
     signals = signal_pipe()
     try:
@@ -141,8 +153,9 @@ def main(owner: int, command: list[str]) -> None:
         grace_s = watch(tree, owner, signals)
     finally:
         tree.end(grace_s)
+        stop_outside(stop)
     tell_owner(tree.status)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:])

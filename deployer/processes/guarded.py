@@ -1,6 +1,7 @@
 """The owner's side of the guard process."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -19,6 +20,7 @@ class GuardedProcess:
     """A command whose whole tree dies with this process, however this process ends.
 
     `log` is written afresh and gets both output streams. `env` is added to this process's own.
+    The `stop` commands are run once the tree is gone.
     """
 
     def __init__(
@@ -28,6 +30,7 @@ class GuardedProcess:
         log: Path,
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
+        stop: Sequence[Sequence[str]] = (),
     ) -> None:
         if not command:
             raise ValueError("the command is empty")
@@ -38,7 +41,7 @@ class GuardedProcess:
         with log.open("wb") as output:
             self._guard = subprocess.Popen(
                 # -E and -S: PYTHON* variables in `env` are meant for the command, not for the guard.
-                [sys.executable, "-P", "-E", "-S", str(GUARD), str(os.getpid()), *command],
+                [sys.executable, "-P", "-E", "-S", str(GUARD), str(os.getpid()), json.dumps(stop), *command],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
@@ -56,6 +59,11 @@ class GuardedProcess:
     def poll(self) -> int | None:
         """The command's exit status (minus the number of a signal), once its whole tree is gone."""
         return None if self._guard.poll() is None else self._collect()
+
+    def wait(self, timeout_s: float) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._guard.wait(timeout_s)
+        return self.poll()
 
     def stop(self, grace_s: float = 5) -> None:
         """Send TERM, then KILL after `grace_s`, and wait until the whole tree is gone."""

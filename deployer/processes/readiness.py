@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from urllib.parse import urlsplit
 
 import aiohttp
 
@@ -30,7 +31,7 @@ async def wait_until_ready(
     Stopping the process is left to the caller.
     """
     started = advanced = time.monotonic()
-    log_size = 0
+    read_bytes, probe_line = 0, f"GET {urlsplit(url).path}".encode()
     async with aiohttp.ClientSession(timeout=PROBE_TIMEOUT) as client:
         while True:
             ready = await _answers(client, url)
@@ -39,13 +40,16 @@ async def wait_until_ready(
             if ready:
                 return
             now = time.monotonic()
-            if (size := process.log.stat().st_size) != log_size:
-                log_size, advanced = size, now
+            with process.log.open("rb") as log:
+                log.seek(read_bytes)
+                # Some engines log each probe, and would never fall silent.
+                if any(probe_line not in line for line in log):
+                    advanced = now
+                read_bytes = log.tell()
             if now - advanced > quiet_s:
                 raise _failure(process, f"the engine was not ready and logged nothing for {quiet_s:g} s")
             if now - started > limit_s:
                 raise _failure(process, f"the engine was not ready after {limit_s:g} s")
-            # Some engines log each probe, so a long wait is probed less often.
             await asyncio.sleep(min(1.0, POLL_S + (now - started) / 100))
 
 

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Callable
 
+from deployer.launch import Launch
 from deployer.recipe import Recipe
-from deployer.supervisor.engine import Launch
 from deployer.supervisor.service import serve
 from store.settings import Settings
 from store.tables import Document

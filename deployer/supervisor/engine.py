@@ -5,23 +5,14 @@ import contextlib
 import logging
 import socket
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
-from deployer.processes import GuardedProcess, StartupError, wait_until_ready
+from deployer.launch import Launch
+from deployer.processes import GuardedProcess, StartupError
 from store.tables import Document
 
 logger = logging.getLogger(__name__)
-
-
-class Launch(Protocol):
-    @property
-    def command(self) -> Sequence[str]: ...
-    @property
-    def env(self) -> Mapping[str, str]: ...
-    @property
-    def ready_path(self) -> str: ...
 
 
 Prepare = Callable[[Document, int, Callable[[str], None]], Launch]
@@ -83,9 +74,9 @@ class ServingEngine:
                 raise _Stopped
             with contextlib.suppress(FileNotFoundError):
                 self._log.replace(self._log.with_suffix(".previous.log"))
-            self._process = GuardedProcess(launch.command, log=self._log, env=launch.env)
+            self._process = launch.start(self._log)
         url = f"http://127.0.0.1:{port}"
-        asyncio.run(wait_until_ready(self._process, url + launch.ready_path))
+        asyncio.run(launch.ready(self._process, url))
         return url
 
     def _report(self, progress: str) -> None:

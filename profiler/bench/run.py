@@ -30,7 +30,8 @@ async def run_bench(
     client: Client, script: Script, options: BenchOptions, served: frozenset[str], say: Callable[[str], None]
 ) -> BenchResult:
     """A request that was recorded for one of the `served` models, such as an adapter, goes to that one."""
-    bench = _Bench(client, script, options, await Prompter.calibrated(script, client, served), say)
+    prompter = await Prompter.calibrated(script, client, {name: name for name in served})
+    bench = _Bench(client, script, options, prompter, say)
     return await (bench.windows() if options.mode in ("steady", "capacity") else bench.once())
 
 

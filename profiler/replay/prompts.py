@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Self
 
 from pydantic_core import to_json
@@ -17,22 +17,24 @@ _UNIQUE_TOKENS = 3
 
 
 class Prompter:
-    """Makes the requests for one launch of a server."""
+    """Makes the requests for one launch of a server. `served` gives its name for a recorded model."""
 
     def __init__(
         self,
         script: Script,
         filler: Filler | None = None,
         template_tokens: int = 0,
-        served: frozenset[str] = frozenset(),
+        served: Mapping[str, str] | None = None,
     ) -> None:
         self._script, self._filler, self._template_tokens = script, filler, template_tokens
-        self._served = served
+        self._served = served or {}
         self._serial = itertools.count()
         self._sent: set[int] = set()
 
     @classmethod
-    async def calibrated(cls, script: Script, client: Client, served: frozenset[str] = frozenset()) -> Self:
+    async def calibrated(
+        cls, script: Script, client: Client, served: Mapping[str, str] | None = None
+    ) -> Self:
         if all(turn.body for turn in script.turns()):
             return cls(script, served=served)
         return cls(script, *await calibrate(client, script.shaping.text), served)
@@ -46,7 +48,8 @@ class Prompter:
     def body(self, turn: Turn, salt: Hashable) -> Body:
         """Built prompts share text only under the same salt."""
         body = self._request(turn, salt)
-        return body | {"model": turn.model} if turn.model in self._served else body
+        model = self._served.get(turn.model or "")
+        return body | {"model": model} if model else body
 
     def _request(self, turn: Turn, salt: Hashable) -> Body:
         if turn.body:

@@ -2,9 +2,11 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from pydantic_core import to_json
 
@@ -54,6 +56,27 @@ class Script:
     @cached_property
     def turns_per_session(self) -> float:
         return sum(1 for _ in self.turns()) / len(self.sessions)
+
+    @cached_property
+    def offers_tools(self) -> bool:
+        return any(turn.body.get("tools") for turn in self.turns() if turn.body)
+
+    @cached_property
+    def most_images(self) -> int:
+        def images(message: dict[str, Any]) -> int:
+            parts = content if isinstance(content := message.get("content"), list) else []
+            return sum(isinstance(part, dict) and part.get("type") == "image_url" for part in parts)
+
+        return max((sum(map(images, t.body["messages"])) for t in self.turns() if t.body), default=0)
+
+    def adapter_names(self, endpoint: str, adapters: Iterable[str]) -> dict[str, str]:
+        """For each recorded model that is or ends in an adapter's name, how to ask for that adapter."""
+        return {
+            logged: f"{endpoint}:{adapter}"
+            for adapter in adapters
+            for logged in {turn.model for turn in self.turns() if turn.model}
+            if re.fullmatch(rf"(.*[:+@/])?{re.escape(adapter)}", logged)
+        }
 
     def split(self, seed: int) -> tuple["Script", "Script"]:
         """Two halves by session: one to search on, and one held out to confirm on."""

@@ -1,28 +1,57 @@
 """One adapter an engine."""
 
+import difflib
+import re
+
+from search_space.build import Accelerator
 from search_space.engines.base import Engine, Signal
 from search_space.engines.llama_server import LlamaServer
+from search_space.engines.sglang import Sglang
+from search_space.engines.tensorrt_llm import TensorrtLlm
+from search_space.engines.vllm import Vllm
 from search_space.errors import BadInputError
+from search_space.overrides import Overrides
 
-ENGINES: dict[str, Engine] = {engine.name: engine for engine in (LlamaServer(),)}
+ENGINES: dict[str, Engine] = {e.name: e for e in (Vllm(), Sglang(), TensorrtLlm(), LlamaServer())}
 
 METRIC_NAMES: dict[str, Signal] = {
-    **LlamaServer.metric_names,
-    "vllm:num_requests_waiting": "queued",
-    "vllm:num_requests_running": "running",
-    "vllm:num_preemptions_total": "preemptions",
-    "vllm:spec_decode_num_draft_tokens_total": "drafted",
-    "vllm:spec_decode_num_accepted_tokens_total": "accepted",
-    "sglang:num_queue_reqs": "queued",
-    "sglang:num_running_reqs": "running",
-    "sglang:num_retracted_requests_total": "preemptions",
+    n: s for engine in ENGINES.values() for n, s in engine.metric_names.items()
 }
 """For a server of unknown make."""
 
+_ALIASES = {"trtllm": TensorrtLlm.name, "trtllm-serve": TensorrtLlm.name, "llama.cpp": LlamaServer.name}
 
-def get_engine(name: str | None) -> Engine:
-    if name is None:
-        return ENGINES[LlamaServer.name]
-    if name not in ENGINES:
-        raise BadInputError(f"unknown engine {name!r}; choose from {', '.join(ENGINES)}")
-    return ENGINES[name]
+
+def get_engine(name: str) -> Engine:
+    """Of an engine's name or a build's, such as `vllm@nightly`."""
+    own, at, label = name.strip().partition("@")
+    if (engine := ENGINES.get(_ALIASES.get(own.lower(), own.lower()))) is None:
+        raise BadInputError(f"unknown engine {own[:64]!r}; choose from {', '.join(ENGINES)}")
+    if at and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,39}", label):
+        raise BadInputError(f"{label[:64]!r} cannot name a build; use letters, digits, dots and hyphens")
+    return engine
+
+
+def canonical_name(name: str) -> str:
+    return get_engine(name).name + "".join(name.strip().partition("@")[1:])
+
+
+def by_preference(names: list[str], accelerator: Accelerator) -> list[str]:
+    """The first gives stock: the engine that is usually the fastest on such a device."""
+    order = list(ENGINES)
+    if accelerator in ("cpu", "metal", "vulkan"):
+        order.insert(0, order.pop())
+    return sorted(names, key=lambda name: (order.index(get_engine(name).name), name))
+
+
+def check_overrides(overrides: Overrides) -> None:
+    for key in overrides:
+        own, _, name = key.rpartition(".")
+        if own and own not in ENGINES:
+            raise BadInputError(f"unknown engine {own[:64]!r}; choose from {', '.join(ENGINES)}")
+        known = {
+            knob.name for engine in ENGINES.values() for knob in engine.declared if own in ("", engine.name)
+        }
+        if name not in known:
+            guess = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
+            raise BadInputError(f"{key[:64]!r} is no knob{guess}")

@@ -1,28 +1,34 @@
 """What the tuner needs of an engine."""
 
+import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from search_space.build import Build
+from search_space.build import Accelerator, Build
 from search_space.candidate import Candidate, Knobs
+from search_space.engines.flags import Grammar
+from search_space.features import Features
+from search_space.fit import Fit
 from search_space.hardware import Device
 from search_space.knob import Knob
 from search_space.model import ModelFacts
+from search_space.overrides import Overrides
 from search_space.space import Space
 
 FailureClass = Literal["out_of_memory", "bad_flag", "unsupported_model", "hang", "crash"]
 Bottleneck = Literal["queueing", "prefill", "decode", "kv_cache", "draft_acceptance", "host_cpu", "none"]
 Signal = Literal["queued", "running", "preemptions", "drafted", "accepted"]
+Role = Literal["both", "prefill", "decode"]
 
 
 class Target(BaseModel):
-    """What stays the same for all candidates of a run."""
+    """What stays the same for all candidates of one build on one kind of worker."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -31,6 +37,10 @@ class Target(BaseModel):
     device: Device
     context: int
     draft: ModelFacts | None = None
+    features: Features = Features()
+    overrides: Overrides = {}
+    fixed_flags: tuple[str, ...] = ()
+    """The operator's and the user's. A knob that they spell is not searched."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,25 @@ class Placement:
     draft_weights: Path | None
     name: str
     port: int
+    adapters: Mapping[str, Path] = field(default_factory=dict)
+    projector: Path | None = None
+    """The vision encoder, where it is a file of its own."""
+    settings_folder: Path = Path()
+    spare_ports: Iterator[int] = field(default_factory=lambda: itertools.count(8081))
+
+
+@dataclass(frozen=True)
+class Server:
+    """One process of a launch."""
+
+    command: list[str]
+    port: int
+    env: dict[str, str] = field(default_factory=dict)
+    files: dict[Path, str] = field(default_factory=dict)
+    """To be written before it starts."""
+    role: Role = "both"
+    transfer_port: int | None = None
+    """Where a prefill server hands its KV cache over."""
 
 
 @dataclass(frozen=True)
@@ -48,46 +77,99 @@ class ParsedFlags:
     candidate: Candidate
     context: int | None
     """The context length that the flags give a request, if they say."""
+    features: Features = field(default_factory=Features)
 
 
 class Engine(ABC):
     name: ClassVar[str]
+    program: ClassVar[str]
+    accelerators: ClassVar[tuple[Accelerator, ...]]
+    loads_gguf: ClassVar[bool] = False
     ready_path: ClassVar[str] = "/health"
+    quiet_s: ClassVar[float] = 120
+    """How long a start-up may log nothing before it counts as hung."""
+    metrics_path: ClassVar[str] = "/metrics"
     metric_names: ClassVar[Mapping[str, Signal]]
     failure_patterns: ClassVar[Mapping[FailureClass, str]]
+    declared: ClassVar[tuple[Knob, ...]]
+    grammar: ClassVar[Grammar]
     remedies: ClassVar[Mapping[Bottleneck, tuple[str, ...]]]
     """The knobs that address each bottleneck."""
 
     @abstractmethod
     def knobs(self, target: Target) -> tuple[Knob, ...]:
-        """Every knob that makes sense for this model and device."""
+        """The declared knobs, with the values that make sense for this model and device."""
 
     @abstractmethod
-    def command(self, candidate: Candidate, target: Target, placement: Placement) -> list[str]: ...
+    def servers(self, candidate: Candidate, target: Target, placement: Placement) -> list[Server]:
+        """A lone server answers on the placement's port. Several need a front on that port."""
 
     @abstractmethod
     def parse_flags(self, words: Sequence[str]) -> ParsedFlags:
         """A user's flags as knobs. Needs no installed engine."""
 
     @abstractmethod
-    def misfit(self, candidate: Candidate, target: Target) -> str | None:
-        """Why the candidate cannot fit the device, if it cannot."""
+    def fit(self, candidate: Candidate, target: Target) -> Fit: ...
 
     @abstractmethod
     def first_moves(self, target: Target, concurrency: float) -> list[Knobs]:
         """Changes that often pay, the most promising first, given the requests in flight at capacity."""
 
+    def refusal(self, target: Target) -> str | None:
+        """Why it cannot serve this model on this device, whatever the knobs."""
+        if target.device.accelerator not in self.accelerators:
+            return f"{self.name} does not run on {target.device.name}"
+        return None
+
+    def conflict(self, candidate: Candidate, target: Target) -> str | None:
+        """Why the engine would refuse this combination of knobs."""
+        return None
+
+    def misfit(self, candidate: Candidate, target: Target) -> str | None:
+        """Why the candidate must not be launched, if it must not."""
+        return self.conflict(candidate, target) or self.fit(candidate, target).shortage()
+
     def space(self, target: Target) -> Space:
-        """The knobs, with nothing to try for those that the installed version lacks."""
-        return Space(
-            tuple(
-                replace(knob, values=()) if self.lacks(knob, target) else knob for knob in self.knobs(target)
-            )
-        )
+        """The knobs as the user changed them, with nothing to try that the installed version lacks."""
+        fixed_flags = {word.partition("=")[0] for word in target.fixed_flags}
+
+        def known_first(flags: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(sorted(flags, key=lambda flag: flag not in target.build.flags))
+
+        def offered(knob: Knob) -> Knob:
+            if self.lacks(knob, target) or fixed_flags & {*knob.flags, *knob.off_flags}:
+                return replace(knob, values=(), always=False)
+            if not knob.key:
+                knob = replace(knob, flags=known_first(knob.flags), off_flags=known_first(knob.off_flags))
+            override = target.overrides.get(f"{self.name}.{knob.name}") or target.overrides.get(knob.name)
+            return override.apply(knob) if override else knob
+
+        return Space(tuple(map(offered, self.knobs(target))))
 
     def lacks(self, knob: Knob, target: Target) -> bool:
-        return any(flags[0] not in target.build.flags for flags in (knob.flags, knob.off_flags) if flags)
+        return any(
+            target.build.flags.keys().isdisjoint(flags) for flags in (knob.flags, knob.off_flags) if flags
+        )
+
+    def recognises(self, words: Sequence[str]) -> int:
+        """How many of a user's words are this engine's own. It tells whose flags they are."""
+        grammar = self.grammar
+        own = {*grammar.programs, *grammar.taken, *grammar.implied, *grammar.refused}
+        own.update(flag for knob in self.declared for flag in (*knob.flags, *knob.off_flags))
+        return sum(word.partition("=")[0].rpartition("/")[2] in own for word in words)
 
     def classify(self, log: str) -> FailureClass:
         matches = (kind for kind, pattern in self.failure_patterns.items() if re.search(pattern, log, re.I))
         return next(matches, "crash")
+
+    def assumed_build(self, accelerator: Accelerator) -> Build:
+        """For planning without an installation: a build that has every declared flag and value."""
+        flags = {f: " ".join(map(str, k.values)) for k in self.declared for f in (*k.flags, *k.off_flags)}
+        return Build(
+            engine=self.name,
+            executable=Path(self.program),
+            origin="assumed",
+            version="",
+            accelerator=accelerator,
+            flags=flags,
+        )

@@ -1,26 +1,26 @@
 """llama.cpp's server."""
 
 import math
-from collections import deque
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
-from search_space.candidate import Candidate, Knobs, KnobValue
+from search_space.candidate import Candidate, Knobs
 from search_space.engines.base import (
     Bottleneck,
     Engine,
     FailureClass,
     ParsedFlags,
     Placement,
+    Server,
     Signal,
     Target,
 )
+from search_space.engines.flags import GIVE_DRAFT, GIVE_MODEL, NO_KEY, Grammar, sort_words
 from search_space.engines.llama_server_knobs import KNOBS, knobs_for
 from search_space.errors import BadInputError
+from search_space.fit import Fit
 from search_space.knob import Knob
 
-GIB = 2**30
 _USABLE_MEMORY = 0.9
 _KV_VALUE_BYTES = {
     "f32": 4.0,
@@ -30,17 +30,27 @@ _KV_VALUE_BYTES = {
     "q4_1": 20 / 32,
     "q4_0": 18 / 32,
 }
-_CONTEXT_FLAGS = ("--ctx-size", "-c")
-_OUR_FLAGS = ("--host", "--port", "--alias", "-a")
-_REFUSED_FLAGS = {
-    ("--model", "-m", "--hf-repo", "-hf", "-hfr", "--model-url", "-mu"): "give the model as MODEL",
-    ("--model-draft", "--spec-draft-model", "-md"): "give the draft model with --draft-model",
-    ("--api-key", "--api-key-file"): "the engine listens on loopback only; set TRIMTAB_GATEWAY_KEY instead",
-}
+_GRAMMAR = Grammar(
+    programs=frozenset(["llama-server"]),
+    taken={
+        **dict.fromkeys(["--ctx-size", "-c"], "context length"),
+        **dict.fromkeys(["--host", "--port", "--alias", "-a"], "ours"),
+    },
+    implied=frozenset(["--metrics"]),
+    refused={
+        **dict.fromkeys(["--model", "-m", "--hf-repo", "-hf", "-hfr", "--model-url", "-mu"], GIVE_MODEL),
+        **dict.fromkeys(["--model-draft", "--spec-draft-model", "-md"], GIVE_DRAFT),
+        **dict.fromkeys(["--api-key", "--api-key-file"], NO_KEY),
+    },
+)
 
 
 class LlamaServer(Engine):
-    name = "llama-server"
+    name = program = "llama-server"
+    accelerators = ("cpu", "cuda", "rocm", "metal", "vulkan")
+    loads_gguf = True
+    declared = KNOBS
+    grammar = _GRAMMAR
     metric_names: ClassVar[Mapping[str, Signal]] = {
         "llamacpp:requests_deferred": "queued",
         "llamacpp:requests_processing": "running",
@@ -64,10 +74,10 @@ class LlamaServer(Engine):
     def knobs(self, target: Target) -> tuple[Knob, ...]:
         return knobs_for(target)
 
-    def command(self, candidate: Candidate, target: Target, placement: Placement) -> list[str]:
+    def servers(self, candidate: Candidate, target: Target, placement: Placement) -> list[Server]:
         space = self.space(target)
         values = space.complete(candidate.knobs)
-        chosen = space.normalize(candidate.knobs)
+        chosen = space.spelled(candidate.knobs)
         if chosen.keys() & {"slots", "kv_unified"}:
             # Naming a slot count silently splits the KV buffer, so the two are always spelled together.
             chosen = {"slots": 4, "kv_unified": True} | chosen
@@ -78,41 +88,22 @@ class LlamaServer(Engine):
                 words += knob.spell(chosen[knob.name])
         if values["speculation"] == "draft-simple" and placement.draft_weights:
             words += ["--model-draft", str(placement.draft_weights)]
-        words += candidate.fixed_flags
-        return [
-            *words,
-            "--metrics",
-            "--alias",
-            placement.name,
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(placement.port),
-        ]
+        if placement.projector:
+            words += ["--mmproj", str(placement.projector)]
+        words += [*target.fixed_flags, "--metrics", "--alias", placement.name]
+        return [Server([*words, "--host", "127.0.0.1", "--port", str(placement.port)], placement.port)]
+
+    def refusal(self, target: Target) -> str | None:
+        if target.features.adapter_ranks:
+            return "llama-server does not choose an adapter by a request's model name"
+        has_projector = target.model.has_vision or not {"--mmproj", "-mm"}.isdisjoint(target.fixed_flags)
+        if target.features.images and not has_projector:
+            return "llama-server needs the model's vision projector; name it in --baseline with --mmproj"
+        return super().refusal(target)
 
     def parse_flags(self, words: Sequence[str]) -> ParsedFlags:
-        by_flag = {flag: knob for knob in KNOBS for flag in (*knob.flags, *knob.off_flags)}
-        left = deque(
-            part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])
-        )
-        if left and Path(left[0]).name == self.name:
-            left.popleft()
-        knobs: Knobs = {}
-        fixed: list[str] = []
-        kv_tokens = 0
-        while left:
-            flag = left.popleft()
-            _refuse(flag, first=not fixed)
-            if (knob := by_flag.get(flag)) and knob.off_flags:
-                knobs[knob.name] = flag in knob.flags
-            elif knob:
-                knobs[knob.name] = _typed(flag, _value(flag, left), knob.default)
-            elif flag in _CONTEXT_FLAGS:
-                kv_tokens = int(_typed(flag, _value(flag, left), 0))
-            elif flag in _OUR_FLAGS:
-                _value(flag, left)
-            elif flag != "--metrics":
-                fixed.append(flag)
+        found = sort_words(words, KNOBS, _GRAMMAR)
+        knobs, kv_tokens = found.knobs, found.number("context length")
         slots = int(knobs.get("slots", -1))
         if slots < 0:
             knobs.pop("slots", None)
@@ -121,32 +112,29 @@ class LlamaServer(Engine):
         else:
             knobs.setdefault("kv_unified", False)
         shares = 1 if knobs.get("kv_unified", True) else int(knobs.get("slots", 4))
-        candidate = Candidate(engine=self.name, knobs=knobs, fixed_flags=tuple(fixed))
-        return ParsedFlags(candidate, kv_tokens // shares if kv_tokens > 0 else None)
+        candidate = Candidate(engine=self.name, knobs=knobs, fixed_flags=tuple(found.fixed))
+        return ParsedFlags(candidate, kv_tokens // shares if kv_tokens else None)
 
-    def misfit(self, candidate: Candidate, target: Target) -> str | None:
-        values = self.space(target).complete(candidate.knobs)
-        model, device = target.model, target.device
-        tokens = _kv_tokens(values, target)
-        value_bytes = (
-            sum(_KV_VALUE_BYTES.get(str(values[name]), 2.0) for name in ("key_type", "value_type")) / 2
-        )
-        needed = model.weight_bytes[str(values["weights"])] + tokens * model.kv_bytes_per_token(value_bytes)
+    def conflict(self, candidate: Candidate, target: Target) -> str | None:
+        weights = self.space(target).complete(candidate.knobs)["weights"]
+        return None if weights in target.model.weight_bytes else f"{weights} weights cannot be had"
+
+    def fit(self, candidate: Candidate, target: Target) -> Fit:
+        values: Mapping[str, Any] = self.space(target).complete(candidate.knobs)
+        model, device, tokens = target.model, target.device, _kv_tokens(values, target)
+        value_bytes = sum(_KV_VALUE_BYTES.get(values[name], 2.0) for name in ("key_type", "value_type")) / 2
+        weights: float = model.weight_bytes[values["weights"]]
+        kv = model.kv_bytes(target.context, value_bytes) * tokens / target.context
         if values["speculation"] == "draft-simple" and (draft := target.draft):
-            needed += draft.weight_bytes[draft.stock_weights] + tokens * draft.kv_bytes_per_token()
+            weights += draft.weight_bytes[draft.stock_weights]
+            kv += tokens * draft.kv_bytes_per_token()
         available = device.host_memory_bytes + (device.own_memory_bytes or 0)
         if device.own_memory_bytes and values["gpu_layers"] != "auto":
-            layers = model.layers if values["gpu_layers"] == "all" else int(str(values["gpu_layers"]))
-            experts_left = model.expert_share * int(str(values["cpu_expert_layers"])) / model.layers
-            needed *= min(1, layers / model.layers)
-            needed -= model.weight_bytes[str(values["weights"])] * experts_left
-            available = device.own_memory_bytes
-        if needed <= available * _USABLE_MEMORY:
-            return None
-        return (
-            f"its weights and {tokens:,} tokens of KV cache need an estimated {needed / GIB:.1f} GiB, "
-            f"and {available * _USABLE_MEMORY / GIB:.1f} GiB is usable"
-        )
+            on_card = 1 if values["gpu_layers"] == "all" else min(1, values["gpu_layers"] / model.layers)
+            experts_left = model.expert_share * values["cpu_expert_layers"] / model.layers
+            weights, kv, available = weights * (on_card - experts_left), kv * on_card, device.own_memory_bytes
+        logits = 4.0 * values["micro_batch"] * model.vocabulary
+        return Fit(weights, kv, logits, available * _USABLE_MEMORY, kv_tokens=tokens)
 
     def first_moves(self, target: Target, concurrency: float) -> list[Knobs]:
         ngram: Knobs = {"speculation": "ngram-simple", "ngram_match": 3, "ngram_draft": 12}
@@ -176,28 +164,3 @@ def _kv_tokens(values: Mapping[str, Any], target: Target) -> int:
     """Each slot can always hold a whole context: the length is a requirement, not a knob."""
     contexts: float = values["kv_pool"] if values["kv_unified"] else values["slots"]
     return math.ceil(target.context * contexts)
-
-
-def _refuse(flag: str, *, first: bool) -> None:
-    if first and not flag.startswith("-"):
-        raise BadInputError(f"baseline: expected a flag, found {flag!r}")
-    for flags, advice in _REFUSED_FLAGS.items():
-        if flag in flags:
-            raise BadInputError(f"baseline: leave out {flag}; {advice}")
-
-
-def _value(flag: str, left: deque[str]) -> str:
-    if not left or (left[0].startswith("-") and not left[0][1:].isdigit()):
-        raise BadInputError(f"baseline: {flag} needs a value")
-    return left.popleft()
-
-
-def _typed(flag: str, text: str, default: KnobValue | None) -> KnobValue:
-    if isinstance(default, str):
-        if not text.replace("-", "").replace("_", "").replace(",", "").isalnum():
-            raise BadInputError(f"baseline: {text!r} is not a value of {flag}")
-        return int(text) if text.isdecimal() else text
-    try:
-        return float(text) if isinstance(default, float) else int(text)
-    except ValueError:
-        raise BadInputError(f"baseline: {flag} needs a number, not {text!r}") from None

@@ -1,23 +1,17 @@
 """llama-server's knobs."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from search_space.candidate import KnobValue
 from search_space.engines.base import Target
-from search_space.knob import Knob, Values
+from search_space.knob import Knob, when
 
 _KV_TYPES = ("f16", "q8_0", "q4_0")
 _QUANTIZED_KV_BLOCK = 32
 
-
-def _speculating(kind: str) -> Callable[[Values], bool]:
-    return lambda values: values["speculation"] == kind
-
-
 # fmt: off
 KNOBS = (
-    Knob("weights", "quantization", "Format of the weights", (), changes_outputs=True),
+    Knob("weights", "quantization", "Format of the weights", (), "", changes_outputs=True),
     Knob("slots", "batching", "Requests decoded at once", (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64), 4,
          ("--parallel", "-np")),
     Knob("kv_unified", "batching", "Slots share one KV buffer", (True, False), True,
@@ -54,11 +48,11 @@ KNOBS = (
     Knob("speculation", "speculation", "How tokens are drafted",
          ("none", "ngram-simple", "ngram-mod", "draft-simple"), "none", ("--spec-type",)),
     Knob("ngram_match", "speculation", "Tokens that must match before a draft", (2, 3, 4, 6, 12), 12,
-         ("--spec-ngram-simple-size-n",), condition=_speculating("ngram-simple")),
+         ("--spec-ngram-simple-size-n",), condition=when("speculation", "ngram-simple")),
     Knob("ngram_draft", "speculation", "Tokens drafted from a match", (4, 8, 12, 24, 48), 48,
-         ("--spec-ngram-simple-size-m",), condition=_speculating("ngram-simple")),
+         ("--spec-ngram-simple-size-m",), condition=when("speculation", "ngram-simple")),
     Knob("draft_tokens", "speculation", "Tokens drafted by the draft model", (2, 3, 4, 8, 16), None,
-         ("--spec-draft-n-max",), condition=_speculating("draft-simple")),
+         ("--spec-draft-n-max",), condition=when("speculation", "draft-simple")),
 )
 # fmt: on
 

@@ -22,7 +22,7 @@ def candidate(**knobs):
 
 
 def flags_of(chosen, target=TARGET):
-    return ENGINE.command(chosen, target, PLACE)[3:]
+    return ENGINE.servers(chosen, target, PLACE)[0].command[3:]
 
 
 def test_stock_has_only_what_starting_requires():
@@ -61,7 +61,7 @@ def test_bad_flags(flags, cause):
 
 
 def test_a_flag_that_the_installed_version_lacks_is_not_searched():
-    space = ENGINE.space(make_target(without=("--cache-ram", "--spec-type")))
+    space = ENGINE.space(make_target(without=("--cache-ram", "-cram", "--spec-type")))
     assert {knob.name for knob in space if not knob.values} >= {"host_cache_mib", "speculation"}
 
 
@@ -76,16 +76,3 @@ def test_what_cannot_fit_is_named_and_offloading_makes_room():
     small = make_target(gpu_bytes=6 * GIB, experts=8)
     assert ENGINE.misfit(candidate(gpu_layers="all"), small)
     assert ENGINE.misfit(candidate(gpu_layers="all", cpu_expert_layers=32), small) is None
-
-
-@pytest.mark.parametrize(
-    ("log", "kind"),
-    [
-        ("warming up\ncudaMalloc failed: out of memory\nerror loading model", "out_of_memory"),
-        ("error: invalid argument: --draft-max", "bad_flag"),
-        ("error loading model: unknown model architecture: 'new'", "unsupported_model"),
-        ("Segmentation fault", "crash"),
-    ],
-)
-def test_failures_are_classified(log, kind):
-    assert ENGINE.classify(log) == kind

@@ -9,6 +9,7 @@ from profiler.sample import Sample
 from profiler.slo import LATENCIES
 from profiler.traffic.session import Session, Turn, Workload
 from search_space.build import Build
+from search_space.catalogue import nvidia_card
 from search_space.engines.base import Target
 from search_space.engines.llama_server_knobs import KNOBS
 from search_space.hardware import Device
@@ -51,7 +52,7 @@ def make_target(*, without=(), gpu_bytes=None, context=8192, experts=0, draft=Fa
         units=("unit",),
         cores=8,
         host_memory_bytes=32 * GIB,
-        own_memory_bytes=gpu_bytes,
+        card=nvidia_card("a card", 9.0, gpu_bytes / GIB) if gpu_bytes else None,
     )
     return Target(build=build, model=model, device=device, context=context, draft=model if draft else None)
 

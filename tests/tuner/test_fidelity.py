@@ -66,3 +66,13 @@ def test_prompts_are_the_traffics_own_then_the_users_text_then_built_in():
     contents = [prompt["messages"][-1]["content"] for prompt in gate_prompts(script, seed=0)]
     assert [content.split()[0] for content in contents[:3]] == ["session", "session", "word"]
     assert len(set(contents)) == PROMPTS
+
+
+def test_engines_name_the_end_of_an_answer_alike():
+    ends = [
+        {"token": "", "bytes": []},
+        {"token": "<|im_end|>", "bytes": list(b"<|im_end|>")},
+        {"token": "</s>"},
+    ]
+    assert {fidelity._name(entry) for entry in ends} == {""}
+    assert fidelity._name({"token": "<b>"}) == b"<b>".hex()

@@ -5,19 +5,27 @@ import pytest
 from search_space.candidate import Candidate
 from search_space.engines import get_engine
 from tests.support.builders import make_target
-from tuner.records import TrialResult, Tried
-from tuner.search import Search, constraints
+from tests.support.models import DENSE, target_for
+from tuner.moves import constraints
+from tuner.records import Setup, TrialResult, Tried
+from tuner.search import Search
 
 STOCK = Candidate(engine="llama-server")
-TARGET = make_target(without=("--cache-ram",), draft=True)
+TARGET = make_target(without=("--cache-ram", "-cram"), draft=True)
 
 
-def search(judge, trials=30, *, incumbent=STOCK, held=(), remedies=(), seed=0) -> list[Candidate]:
-    setup = SimpleNamespace(target=TARGET, incumbent=incumbent, held=held)
+def search(
+    judge, trials=30, *, incumbent=STOCK, held=(), remedies=(), seed=0, targets=(TARGET,)
+) -> list[Candidate]:
+    setup = Setup.model_construct(
+        targets=targets, incumbent=incumbent, held=held, stock=SimpleNamespace(candidate=STOCK)
+    )
     tried, leader, best = [], incumbent, 1.0
     for number in range(trials):
         candidate = Search(setup, tried, leader, 4.0, remedies, 0.5, seed).propose()
-        tried.append(Tried(number, candidate, result := judge(candidate.knobs)))
+        tried.append(
+            Tried(number, candidate, result := judge(candidate.knobs if len(targets) == 1 else candidate))
+        )
         if result.status == "passed" and result.score > best:
             leader, best = candidate, result.score
     return [trial.candidate for trial in tried]
@@ -32,7 +40,7 @@ def test_proposals_are_new_valid_and_leave_held_knobs_alone(seed):
     incumbent = Candidate(engine="llama-server", knobs={"speculation": "ngram-mod", "slots": 5})
     held = ("speculation", "ngram_match", "ngram_draft", "draft_tokens")
     proposed = search(lambda knobs: scored(1 + len(knobs) / 10), incumbent=incumbent, held=held, seed=seed)
-    space = get_engine(None).space(TARGET)
+    space = get_engine("llama-server").space(TARGET)
     assert len({tuple(sorted(c.knobs.items())) for c in [incumbent, *proposed]}) == 31
     for candidate in proposed:
         assert candidate.knobs == space.normalize(candidate.knobs)
@@ -65,3 +73,36 @@ def test_crashes_gates_and_the_slo_are_constraints():
     assert constraints(TrialResult(status="crashed"))["runs"] > 0
     assert constraints(TrialResult(status="gate_failed"))["gate"] > 0
     assert constraints(TrialResult(status="slo_unmet", pressure=2))["slo"] > 0
+
+
+def test_a_value_that_crashed_the_engine_is_not_tried_again():
+    def judge(knobs):
+        return TrialResult(status="crashed", failure="bad_flag") if knobs.get("batch") == 256 else scored()
+
+    assert sum(c.knobs.get("batch") == 256 for c in search(judge, 40)) == 1
+
+
+def test_nothing_larger_than_what_ran_out_of_memory_is_launched():
+    def needed(knobs):
+        return get_engine("llama-server").fit(STOCK.with_knobs(knobs), TARGET).needed
+
+    def judge(knobs):
+        too_large = needed(knobs) > 1.2 * needed({})
+        return TrialResult(status="crashed", failure="out_of_memory") if too_large else scored()
+
+    crashed = [needed(c.knobs) for c in search(judge, 40) if judge(c.knobs).failure]
+    assert crashed and crashed == sorted(set(crashed), reverse=True)
+
+
+def test_every_build_runs_as_it_comes_and_only_those_within_reach_are_tuned():
+    rivals = [target_for(name, DENSE, "h100:1") for name in ("vllm", "sglang", "tensorrt-llm")]
+    speeds = {"llama-server": 1.0, "vllm": 3.0, "sglang": 2.8}
+
+    def judge(candidate):
+        if candidate.engine not in speeds:
+            return TrialResult(status="crashed", failure="unsupported_model")
+        return scored(speeds[candidate.engine] * (0.95 if candidate.knobs else 1))
+
+    proposed = search(judge, 15, targets=(TARGET, *rivals))
+    assert [(c.engine, c.knobs) for c in proposed[:3]] == [("vllm", {}), ("sglang", {}), ("tensorrt-llm", {})]
+    assert [c.engine for c in proposed[3:]] == ["vllm", "vllm", "sglang"] * 4

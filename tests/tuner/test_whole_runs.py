@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.deployer.models.fakes import write_gguf
-from tests.support import scripted_engine
+from tests.support import scripted_engine, scripted_vllm
 from tests.support.homes import OwnHome, is_gone, until
 
 pytestmark = pytest.mark.timeout(240)
@@ -21,7 +21,11 @@ class ScriptedHome(OwnHome):
     def __init__(self, folder):
         engine = scripted_engine.install(folder / "engine")
         super().__init__(
-            folder, TRIMTAB_CACHE=folder / "cache", TRIMTAB_LLAMA_SERVER=engine, TRIMTAB_LEASE_S=4
+            folder,
+            TRIMTAB_CACHE=folder / "cache",
+            TRIMTAB_LLAMA_SERVER=engine,
+            TRIMTAB_LEASE_S=4,
+            TRIMTAB_VOID_REPEATS=0,
         )
         rows = (
             {"time": n, "messages": [{"role": "user", "content": f"question {n}"}], "max_tokens": 8}
@@ -103,6 +107,39 @@ def test_a_killed_worker_and_ctrl_c_lose_nothing_and_repeat_nothing(home):
     assert [trial["number"] for trial in report["trials"]] == [1, 2]
     assert [trial.result.duration_s for trial in finished] == [report["trials"][0]["duration_s"]]
     assert again.wait() == 0
+
+
+def test_two_versions_of_an_engine_compete_and_the_winner_serves_its_adapter(home):
+    folder, entries = home.folder, {"sglang": {"environment": "/absent"}}
+    for name, version, pace in (("vllm", "0.30.0", 4), ("vllm@new", "0.34.0", 1)):
+        entries[name] = {"environment": str(scripted_vllm.install(folder / version, version, pace))}
+    (folder / "engines.yaml").write_text(json.dumps(entries))
+    home.env |= {"TRIMTAB_ENGINES": str(folder / "engines.yaml"), "TRIMTAB_LLAMA_SERVER": ""}
+    model, adapter = (
+        scripted_vllm.write_model(folder / "tiny"),
+        scripted_vllm.write_model(folder / "lora", r=16),
+    )
+    given = (
+        "--traffic",
+        folder / "traffic.jsonl",
+        "--adapter",
+        f"legal={adapter}",
+        "--baseline",
+        "--max-num-seqs 32",
+    )
+    report = home.result(
+        home.start("tune", model, *given, "--window", "1s", "--max-trials", 1, "--serve", *LATENCY)
+    )
+    assert (report["outcome"], report["winner"]["engine"]) == ("promoted", "vllm@new")
+    assert report["incumbent"]["knobs"] == {"max_sequences": 32}
+    assert {"knob": "engine", "before": "vllm", "after": "vllm@new"} in report["changes"]
+    assert any(note.startswith("sglang was left out") for note in report["notes"])
+    assert any("has no flag for" in note for note in report["notes"])
+    assert f"tiny:legal={adapter}" in (folder / "0.34.0" / "launches").read_text().splitlines()[-1]
+    client = openai.OpenAI(base_url=report["url"], api_key="none")
+    assert client.chat.completions.create(
+        model="tiny:legal", messages=[{"role": "user", "content": "Hi"}]
+    ).choices
 
 
 def test_an_slo_that_nothing_meets(home):

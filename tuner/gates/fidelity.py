@@ -1,6 +1,7 @@
 """The fidelity gate: does a candidate predict the same tokens as the reference?"""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,10 +19,11 @@ FEWEST_POSITIONS = 100
 _WAVE = 8
 _CLEAR_SIGMAS = 3.0
 _TINY = 1e-9
+_SPECIAL = re.compile(r"<[|\uff5c][^<>]*[|\uff5c]>|</?s>|<(eos|bos|pad|unk|end_of_turn|start_of_turn)>")
 
 
 class Step(BaseModel):
-    """One generated token. Tokens are named by their bytes, which every engine agrees on."""
+    """One generated token. Tokens are named by their bytes, in hex."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -61,7 +63,9 @@ async def ask(client: Client, prompts: Sequence[Body]) -> list[Answer]:
         greedy = {"temperature": 0, "max_tokens": TOKENS, "logprobs": True, "top_logprobs": TOP}
         choice = (await client.complete(prompt | greedy))["choices"][0]
         entries = (choice.get("logprobs") or {}).get("content") or []
-        return Answer(prompt=prompt, steps=[_step(entry) for entry in entries])
+        steps = [_step(entry) for entry in entries]
+        # Some engines list the token that ends an answer, and others do not.
+        return Answer(prompt=prompt, steps=steps[:-1] if steps and not steps[-1].token else steps)
 
     return await together(map(one, prompts), limit=AT_ONCE)
 
@@ -159,4 +163,6 @@ def _step(entry: Body) -> Step:
 
 
 def _name(entry: Body) -> str:
-    return bytes(entry.get("bytes") or entry["token"].encode()).hex()
+    """Engines differ in how they show special tokens and parts of a character, so each kind has one name."""
+    text = bytes(entry.get("bytes") or entry["token"].encode()).decode(errors="replace")
+    return "" if _SPECIAL.fullmatch(text) else "partial" if "\ufffd" in text else text.encode().hex()

@@ -43,7 +43,7 @@ async def advance(job: Job) -> None:
 def _propose(job: Job) -> Candidate | None:
     state, baseline = job.state, job.baseline
     enough = job.spec.max_trials is not None and len(state.trials) >= job.spec.max_trials
-    in_time = job.left_s() - baseline.schedule.confirm_s >= baseline.schedule.trial_s
+    in_time = job.left_s() - job.schedule.confirm_s >= baseline.schedule.trial_s
     if enough or not in_time or baseline.noise_floor.verdict != "passed":
         return None
     leader = state.leader()
@@ -67,7 +67,7 @@ def _start_trial(job: Job, session: Session, run: Run, candidate: Candidate) -> 
     trial = Trial(run_id=run.id, number=len(job.state.trials) + 1, candidate=document(candidate))
     session.add(trial)
     run.phase, run.activity = "search", "waiting for a worker"
-    if misfit := get_engine(candidate.engine).misfit(candidate, job.setup.target):
+    if misfit := get_engine(candidate.engine).misfit(candidate, job.setup.target_of(candidate)):
         trial.result = document(TrialResult(status="unfit", reason=f"not launched: {misfit}"))
         trial.finished_at = time.time()
         enqueue(session, run.id, "advance", job.lease.job_id)

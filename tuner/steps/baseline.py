@@ -87,7 +87,7 @@ async def _measure(job: Job) -> Baseline:
         arms=2 if is_stock else 3,
     )
     diagnosis = diagnose(goal.hardest(reading))
-    remedies = get_engine(job.spec.engine).remedies.get(diagnosis.bottleneck, ())
+    remedies = get_engine(setup.incumbent.engine).remedies.get(diagnosis.bottleneck, ())
     return Baseline(
         protocol=goal.protocol,
         unloaded=stock.unloaded,

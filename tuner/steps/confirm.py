@@ -15,7 +15,7 @@ from tuner.rig import EngineError, Stand
 async def confirm(job: Job) -> None:
     assert job.state.confirmation is not None
     state: Confirmation = job.state.confirmation
-    setup, schedule, reference = job.setup, job.baseline.schedule, job.reference()
+    setup, schedule, reference = job.setup, job.schedule, job.reference()
     arms: dict[Arm, Candidate] = {
         "incumbent": setup.incumbent,
         "finalist": job.state.trial(state.finalist).candidate,

@@ -1,26 +1,28 @@
-"""Installing the engine, fetching the model, and settling what the run compares."""
+"""Finding the engines, fetching the model, and settling what the run compares."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from sqlalchemy import select
 
-from deployer.installs import ensure_llama_server
-from deployer.models import declared_context, prepare_model, same_tokenizer
+from deployer.models import declared_context
+from deployer.models.checkpoint_files import adapter_rank, checkpoint_facts
 from deployer.recipe import Recipe
 from profiler.meters import EnergyCounter
 from profiler.replay.script import Script
 from profiler.slo import Slo
 from search_space.candidate import Candidate
 from search_space.engines import get_engine
-from search_space.engines.base import Target
+from search_space.engines.base import ParsedFlags, Target
 from search_space.errors import BadInputError
-from search_space.hardware import detect_device, visible_gpus
+from search_space.features import Features, usual_tool_parser
+from search_space.hardware import visible_gpus
 from search_space.knob import Kind
 from store.tables import Deployment, Run
+from tuner.contenders import Contenders, builds_to_try
 from tuner.job import Job, add_event
+from tuner.own_flags import own_flags
 from tuner.records import Setup, document
 from tuner.scripts import load_script
-from tuner.submission import own_flags
 
 _UNSHOWN: dict[Kind, str] = {
     "speculation": "Speculation was left as it is: only real text can show it. Record text, or give --text.",
@@ -29,51 +31,40 @@ _UNSHOWN: dict[Kind, str] = {
 
 
 async def prepare(job: Job) -> None:
-    spec, flags, engine = job.spec, own_flags(job.spec), get_engine(job.spec.engine)
+    setup = make_setup(job)
+    builds = ", ".join(f"{t.build.name} {t.build.version} ({t.build.origin})" for t in setup.targets)
+    with job.finish() as (session, run):
+        run.setup = document(setup)
+        add_event(session, run, f"Tuning {builds}, on {setup.target.device.name}.")
+        for note in setup.notes:
+            add_event(session, run, note)
+
+
+def make_setup(job: Job) -> Setup:
     _check_machine(job)
-    context = spec.context or flags.context
-    # The traffic's own faults are told before minutes go into installing.
-    expected = context or declared_context(job.state.models.model, job.settings.cache, job.say)
-    load_script(job.lease.db, job.settings, spec, expected).split(spec.seed)
-    target = _target(job, context)
-    script = load_script(job.lease.db, job.settings, spec, target.context)
-    stock = Recipe(
-        name=spec.name,
-        model=job.state.models.model,
-        draft_model=job.state.models.draft,
-        context=target.context,
-        candidate=flags.candidate.model_copy(update={"knobs": {}}),
+    found = _contenders(job)
+    stock, target = found.recipe, found.targets[0]
+    script = load_script(job.lease.db, job.settings, job.spec, target.context)
+    own_knobs = (
+        get_engine(stock.candidate.engine)
+        .space(target)
+        .normalize(found.flags[stock.candidate.engine].candidate.knobs)
     )
-    space = engine.space(target)
-    incumbent = _serving(job, stock) or flags.candidate.model_copy(
-        update={"knobs": space.normalize(flags.candidate.knobs)}
-    )
-    if misfit := engine.misfit(stock.candidate, target):
-        raise BadInputError(
-            f"the model does not fit on {target.device.name}: {misfit}; pass a smaller --context"
-        )
+    incumbent = _serving(job, stock, found.targets) or stock.candidate.with_knobs(own_knobs)
     shown = {"speculation": script.is_real_text, "cache": script.knows_prefixes}
     unshown = [kind for kind in _UNSHOWN if not shown[kind]]
+    knobs = [knob for own in found.targets for knob in get_engine(own.build.engine).declared]
     rig = job.rig_for(stock, target.device)
-    setup = Setup(
-        target=target,
+    return Setup(
+        targets=tuple(found.targets),
         stock=stock,
         incumbent=incumbent,
         commands={"stock": rig.command(stock.candidate), "incumbent": rig.command(incumbent)},
-        held=tuple(knob.name for knob in space if knob.kind in unshown),
+        held=tuple({knob.name: None for knob in knobs if knob.kind in unshown}),
         turns_per_task=script.turns_per_session,
         price_per_hour=job.settings.price_per_hour,
-        notes=(*_notes(job, target, script), *(_UNSHOWN[kind] for kind in unshown)),
+        notes=(*_engine_notes(found), *_traffic_notes(job, script), *(_UNSHOWN[kind] for kind in unshown)),
     )
-    with job.finish() as (session, run):
-        run.setup = document(setup)
-        add_event(
-            session,
-            run,
-            f"Engine: {engine.name} {target.build.version} ({target.build.origin}), on {target.device.name}.",
-        )
-        for note in setup.notes:
-            add_event(session, run, note)
 
 
 def _check_machine(job: Job) -> None:
@@ -83,25 +74,48 @@ def _check_machine(job: Job) -> None:
         raise BadInputError("the SLO limits watts, and neither NVML nor RAPL reports energy on this machine")
 
 
-def _target(job: Job, context: int | None) -> Target:
-    models = job.state.models
-    build = ensure_llama_server(job.settings, job.say)
-    files = prepare_model(models.model, job.settings, build, job.say)
-    draft = prepare_model(models.draft, job.settings, build, job.say) if models.draft else None
-    if draft and not same_tokenizer(files, draft):
-        raise BadInputError(
-            f"{job.spec.draft_model} cannot draft for {job.spec.model}: their tokenizers differ"
-        )
-    return Target(
-        build=build,
-        model=files.facts,
-        device=detect_device(build.accelerator),
-        context=context or files.facts.context_length,
-        draft=draft.facts if draft else None,
+def _contenders(job: Job) -> Contenders:
+    spec, models, flags = job.spec, job.state.models, own_flags(job.spec)
+    first = next(iter(flags.values()))
+    context = spec.context or first.context
+    # The traffic's own faults are told before minutes go into installing.
+    expected = context or declared_context(models.model, job.settings.cache, job.say)
+    script = load_script(job.lease.db, job.settings, spec, expected)
+    script.split(spec.seed)
+    recipe = Recipe(
+        name=spec.name,
+        models=models,
+        context=context,
+        candidate=first.candidate,
+        features=_features(job, first, script),
+        overrides=spec.space,
+    )
+    found = Contenders(job.settings, job.say, recipe, flags)
+    names = builds_to_try(spec, models, flags, job.settings)
+    for name in names:
+        found.consider(name)
+    if len(found.left_out) == 1 and not found.targets:
+        raise next(iter(found.left_out.values()))
+    if not found.targets or (spec.engines and found.left_out):
+        raise BadInputError("; ".join(f"{name}: {error}" for name, error in found.left_out.items()))
+    return found
+
+
+def _features(job: Job, flags: ParsedFlags, script: Script) -> Features:
+    spec, models, cache = job.spec, job.state.models, job.settings.cache
+    parser = spec.tool_parser or flags.features.tool_parser
+    has_own_parser = {"--tool-call-parser", "--tool_parser"} & set(flags.candidate.fixed_flags)
+    if script.offers_tools and not (parser or has_own_parser or models.model.stock.is_gguf):
+        parser = usual_tool_parser(checkpoint_facts(models.model, cache, job.say))
+    limits = (spec.images, flags.features.images, script.most_images or None)
+    return Features(
+        tool_parser=parser,
+        images=next((limit for limit in limits if limit is not None), None),
+        adapter_ranks={name: adapter_rank(own, cache, job.say) for name, own in models.adapters.items()},
     )
 
 
-def _serving(job: Job, stock: Recipe) -> Candidate | None:
+def _serving(job: Job, stock: Recipe, targets: Sequence[Target]) -> Candidate | None:
     """What is live now, unless the user has since asked for another model, context or baseline."""
     with job.lease.db.read() as session:
         live = session.execute(
@@ -112,14 +126,30 @@ def _serving(job: Job, stock: Recipe) -> Candidate | None:
     if live is None or live.spec.get("baseline") != job.spec.baseline:
         return None
     recipe = Recipe.model_validate(live.recipe)
-    return recipe.candidate if recipe.model_copy(update={"candidate": stock.candidate}) == stock else None
+    competes = any(target.build.name == recipe.candidate.build for target in targets)
+    return (
+        recipe.candidate
+        if competes and recipe.model_copy(update={"candidate": stock.candidate}) == stock
+        else None
+    )
 
 
-def _notes(job: Job, target: Target, script: Script) -> Iterator[str]:
-    yield from target.build.notices
-    engine = get_engine(job.spec.engine)
-    if lacking := [knob.name for knob in engine.knobs(target) if knob.values and engine.lacks(knob, target)]:
-        yield f"This {engine.name} has no flag for {', '.join(lacking)}; they were not searched."
+def _engine_notes(found: Contenders) -> Iterator[str]:
+    yield from (f"{name} was left out: {error}" for name, error in found.left_out.items())
+    for target in found.targets:
+        yield from target.build.notices
+        engine = get_engine(target.build.engine)
+        if lacking := [
+            knob.name for knob in engine.knobs(target) if knob.values and engine.lacks(knob, target)
+        ]:
+            yield f"This {target.build.name} has no flag for {', '.join(lacking)}; they were not searched."
+    if (parser := found.recipe.features.tool_parser) and any(
+        t.build.engine != "llama-server" for t in found.targets
+    ):
+        yield f"Tool calls are parsed as {parser}; --tool-parser changes that."
+
+
+def _traffic_notes(job: Job, script: Script) -> Iterator[str]:
     if job.spec.traffic is None:
         who = (
             "one person chatting, and tunes for latency" if job.spec.goal == "latency" else "people chatting"

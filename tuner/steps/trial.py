@@ -22,25 +22,29 @@ _BORROWED_FROM_CONFIRMATION = 0.15
 async def trial(job: Job) -> None:
     number, began = int(job.lease.subject), time.monotonic()
     candidate = job.state.trial(number).candidate
-    reserved_s = (1 - _BORROWED_FROM_CONFIRMATION) * job.baseline.schedule.confirm_s
+    reserved_s = (1 - _BORROWED_FROM_CONFIRMATION) * job.schedule.confirm_s
     try:
         async with asyncio.timeout(job.left_s() - reserved_s):
             result = await _measure(job, number, candidate)
     except TimeoutError:
         result = TrialResult(status="stopped_early", reason="the time for searching ran out")
-    except (EngineError, SetupError, OutOfTextError) as error:
+    except EngineError as error:
+        result = TrialResult(status="crashed", reason=str(error), failure=error.kind)
+    except (SetupError, OutOfTextError) as error:
         result = TrialResult(status="crashed", reason=str(error))
     record(job, result.model_copy(update={"duration_s": time.monotonic() - began}))
 
 
 def record(job: Job, result: TrialResult) -> None:
     number = int(job.lease.subject)
-    knobs = ", ".join(f"{name}={value}" for name, value in job.state.trial(number).candidate.knobs.items())
+    candidate = job.state.trial(number).candidate
+    knobs = ", ".join(f"{name}={value}" for name, value in candidate.knobs.items()) or "stock"
+    described = f"{candidate.build}: {knobs}" if len(job.setup.targets) > 1 else knobs
     with job.finish() as (session, run):
         ours = update(Trial).filter_by(run_id=run.id, number=number)
         session.execute(ours.values(result=document(result), finished_at=time.time()))
         status = "takes the lead" if result.status == "passed" else result.status.replace("_", " ")
-        add_event(session, run, f"Trial {number} ({knobs or 'stock'}), {status}: {result.reason}")
+        add_event(session, run, f"Trial {number} ({described}), {status}: {result.reason}")
 
 
 async def _measure(job: Job, number: int, candidate: Candidate) -> TrialResult:
@@ -55,4 +59,6 @@ async def _measure(job: Job, number: int, candidate: Candidate) -> TrialResult:
     command = job.rig.command(candidate)
     race = Race(job.rig, job.goal, job.scripts()[0], job.baseline.schedule.search_window_s, leader, gate)
     measured = await race.run(number, candidate)
-    return measured.value.model_copy(update={"command": command, "noisy": measured.noisy})
+    return measured.value.model_copy(
+        update={"command": command, "noisy": measured.noisy, "launch_s": job.rig.launches_s[-1]}
+    )

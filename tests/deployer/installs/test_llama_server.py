@@ -9,7 +9,7 @@ from deployer.installs import (
     conda,
     ensure_llama_quantize,
     ensure_llama_server,
-    installed_builds,
+    installed_names,
     machine,
     user,
 )
@@ -75,7 +75,7 @@ def test_without_a_compiler_conda_forge_serves_with_notices(
     settings: Settings, bare_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     monkeypatch.setattr(machine, "targets", lambda: [Target("cuda", ("90",)), Target("cpu")])
-    assert installed_builds(settings) == []
+    assert installed_names(settings) == []
     assert not settings.cache.exists()
 
     build = ensure_llama_server(settings, print)
@@ -83,7 +83,7 @@ def test_without_a_compiler_conda_forge_serves_with_notices(
     assert (build.origin, build.version) == ("conda-forge", "9222")
     assert "slower" in build.notices[0]
     assert "CUDA toolkit" in build.notices[1]
-    assert [found.executable for found in installed_builds(settings)] == [build.executable]
+    assert installed_names(settings) == ["llama-server"]
 
 
 def test_a_forced_origin_passes_over_the_users_server(settings: Settings, bare_path: Path) -> None:
@@ -130,7 +130,7 @@ def test_it_compiles_once_and_only_for_this_cpu(
     monkeypatch.setenv("CXX", "a-compiler-since-removed")
     assert ensure_llama_server(settings, pytest.fail) == build
     monkeypatch.setattr(compiled, "native_identity", lambda: "another CPU")
-    assert installed_builds(settings) == []
+    assert installed_names(settings) == []
 
 
 @needs_toolchain
@@ -141,7 +141,7 @@ def test_a_failed_compile_names_its_cause_and_can_be_repeated(settings: Settings
 
     with pytest.raises(SetupError, match=r"(?s)out of cheese.*Full log: .*conda-forge"):
         ensure_llama_server(settings, print)
-    assert installed_builds(settings) == []
+    assert installed_names(settings) == []
 
     main.write_text(sound)
     assert ensure_llama_server(settings, print).origin == "compiled"
@@ -155,7 +155,7 @@ def test_an_interrupted_compile_goes_on(settings: Settings) -> None:
 
     with pytest.raises(KeyboardInterrupt):
         ensure_llama_server(settings, interrupt)
-    assert installed_builds(settings) == []
+    assert installed_names(settings) == []
     library = next(settings.cache.glob("engines/*/bin/libllama.*"))
     linked_at = library.stat().st_mtime_ns
 

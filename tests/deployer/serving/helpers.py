@@ -5,29 +5,23 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from aiohttp import web
 
+from deployer.launch import Launch
 from store.database import Database
 from store.tables import Deployment, Document
 
 TINY_ENGINE = Path(__file__).with_name("tiny_engine.py")
 
 
-class TinyLaunch(NamedTuple):
-    command: list[str]
-    env: dict[str, str]
-    ready_path: str
-
-
-def prepare_tiny(recipe: Document, port: int, report: Callable[[str], None]) -> TinyLaunch:
+def prepare_tiny(recipe: Document, port: int, report: Callable[[str], None]) -> Launch:
     while "wait_for" in recipe and not Path(recipe["wait_for"]).exists():
         report("downloading")
         time.sleep(0.05)
     if recipe["name"] == "missing":
         raise RuntimeError("the weights could not be fetched")
-    return TinyLaunch([sys.executable, "-S", str(TINY_ENGINE), str(port), recipe["name"]], {}, "/health")
+    return Launch([sys.executable, "-S", str(TINY_ENGINE), str(port), recipe["name"]])
 
 
 def deploy(db: Database, name: str, *, wait_for: Path | None = None, **columns: str) -> None:

@@ -1,0 +1,1 @@
+"""One port in front of the several servers of one candidate: replicas, or a prefill and decode split."""

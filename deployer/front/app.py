@@ -1,0 +1,125 @@
+"""The front's routes."""
+
+import asyncio
+import json
+import random
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+from pydantic import BaseModel
+
+from deployer.front.balancer import Balancer, session_of
+from deployer.gateway.app import MAX_BODY_BYTES, json_object, shape_errors
+from deployer.gateway.errors import GatewayError
+from deployer.gateway.proxy import Proxy
+from search_space.engines.base import Role
+
+_ONLY_FOR_DECODING = ("stream_options", "max_completion_tokens", "min_tokens")
+
+
+class Member(BaseModel):
+    command: list[str]
+    port: int
+    role: Role = "both"
+    transfer_port: int | None = None
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+
+class Plan(BaseModel):
+    port: int
+    members: list[Member]
+    ready_path: str = "/health"
+    metrics_path: str = "/metrics"
+
+
+class Front:
+    _http: aiohttp.ClientSession
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._proxy, self._is_ready = plan, Proxy(), False
+        self._prefillers = [member for member in plan.members if member.role == "prefill"]
+        self._decoders = [member for member in plan.members if member.role != "prefill"]
+        self._prefilling, self._decoding = Balancer(len(self._prefillers)), Balancer(len(self._decoders))
+        self.app = web.Application(
+            middlewares=[shape_errors],
+            client_max_size=MAX_BODY_BYTES,
+            handler_args={"handler_cancellation": True},
+        )
+        self.app.cleanup_ctx.extend([self._proxy.running, self._running])
+        self.app.router.add_post("/v1/chat/completions", self._complete)
+        self.app.router.add_post("/v1/completions", self._complete)
+        self.app.router.add_get(plan.ready_path, self._ready)
+        self.app.router.add_get(plan.metrics_path, self._metrics)
+
+    async def _running(self, _app: object) -> AsyncIterator[None]:
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_connect=10)
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as self._http:
+            yield
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        body = json_object(raw := await request.read())
+        session = session_of(request.headers.get("X-Session-Id"), body)
+        with self._decoding.choose(session) as copy:
+            decoder = self._decoders[copy]
+            if not self._prefillers:
+                return await self._proxy.forward(request, raw, decoder.url)
+            return await self._split(request, body, session, decoder)
+
+    async def _split(
+        self, request: web.Request, body: dict[str, Any], session: int, decoder: Member
+    ) -> web.StreamResponse:
+        with self._prefilling.choose(session) as copy:
+            prefiller = self._prefillers[copy]
+            if prefiller.transfer_port:
+                # SGLang: both get the request at once, and meet in a room on the prefill server.
+                room = {"bootstrap_host": "127.0.0.1", "bootstrap_port": prefiller.transfer_port}
+                body = body | room | {"bootstrap_room": random.getrandbits(63)}
+                prefill = asyncio.create_task(self._prefill(prefiller, request.path, body))
+                try:
+                    return await self._proxy.forward(request, json.dumps(body).encode(), decoder.url)
+                finally:
+                    prefill.cancel()
+                    await asyncio.gather(prefill, return_exceptions=True)
+            # vLLM: the prefill server answers with where its KV cache can be fetched.
+            short = {name: value for name, value in body.items() if name not in _ONLY_FOR_DECODING}
+            short |= {"stream": False, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+            where = json_object(await self._prefill(prefiller, request.path, short)).get("kv_transfer_params")
+        return await self._proxy.forward(
+            request, json.dumps(body | {"kv_transfer_params": where}).encode(), decoder.url
+        )
+
+    async def _prefill(self, member: Member, path: str, body: dict[str, Any]) -> bytes:
+        try:
+            async with self._http.post(member.url + path, json=body) as answer:
+                content = await answer.read()
+        except aiohttp.ClientError as error:
+            raise GatewayError(502, "engine_unreachable", "The prefill server did not answer.") from error
+        if answer.status != 200:
+            raise GatewayError(answer.status, "prefill_failed", content[:500].decode(errors="replace"))
+        return content
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        self._is_ready = self._is_ready or None not in await self._from_all(self._plan.ready_path)
+        return web.Response(status=200 if self._is_ready else 503)
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        """One after the other, for a reader that adds up equal names."""
+        return web.Response(text="\n".join(filter(None, await self._from_all(self._plan.metrics_path))))
+
+    async def _from_all(self, path: str) -> list[str | None]:
+        async def fetch(member: Member) -> str | None:
+            with suppress(aiohttp.ClientError, TimeoutError):
+                async with (
+                    asyncio.timeout(4),
+                    self._http.get(member.url + path, raise_for_status=True) as answer,
+                ):
+                    return await answer.text()
+            return None
+
+        return await asyncio.gather(*map(fetch, self._plan.members))

@@ -1,0 +1,48 @@
+"""Which copy gets a request: the one that has its session, unless that is far busier than another."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_SESSIONS_KEPT = 100_000
+_PROMPT_CHARACTERS = 2048
+_SLACK = 4
+
+
+class Balancer:
+    def __init__(self, copies: int) -> None:
+        self._in_flight = [0] * copies
+        self._sessions_given = [0] * copies
+        self._homes: OrderedDict[int, int] = OrderedDict()
+
+    @contextmanager
+    def choose(self, session: int) -> Iterator[int]:
+        """The copy counts as busy with it until the block ends."""
+        load = self._in_flight
+        idlest = min(range(len(load)), key=lambda copy: (load[copy], self._sessions_given[copy]))
+        copy = self._homes.pop(session, None)
+        if copy is None or load[copy] > 2 * load[idlest] + _SLACK:
+            copy = idlest
+            self._sessions_given[copy] += 1
+        self._homes[session] = copy
+        if len(self._homes) > _SESSIONS_KEPT:
+            self._homes.popitem(last=False)
+        load[copy] += 1
+        try:
+            yield copy
+        finally:
+            load[copy] -= 1
+
+
+def session_of(header: str | None, body: dict[str, Any]) -> int:
+    """Every turn of a conversation begins as its first did: with all up to the user's first message."""
+    if header:
+        return hash(header)
+    messages = body.get("messages")
+    if not isinstance(messages, list):
+        return hash(str(body.get("prompt"))[:_PROMPT_CHARACTERS])
+    first = next((n for n, m in enumerate(messages) if isinstance(m, dict) and m.get("role") == "user"), 0)
+    opening = json.dumps(messages[first : first + 1])[:_PROMPT_CHARACTERS]
+    return hash((json.dumps(messages[:first]), opening))

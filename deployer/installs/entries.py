@@ -1,0 +1,65 @@
+"""The operator's file of engines: existing environments, and launchers such as a container."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, SecretStr, TypeAdapter, ValidationError
+
+from search_space.build import Accelerator
+from search_space.engines import canonical_name
+from search_space.errors import BadInputError
+from search_space.yaml_file import read_yaml
+from store.settings import Settings
+
+Words = Annotated[tuple[str, ...], BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)]
+
+
+class Entry(BaseModel):
+    """In `launcher` and `stop`, `{name}` is a name unique to one server and `{cache}` is Trimtab's cache."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    environment: Path | None = None
+    """A folder whose `bin/` holds the engine."""
+    launcher: Words = ()
+    stop: Words = ()
+    accelerator: Accelerator | None = None
+    env: dict[str, SecretStr] = {}
+    flags: Words = ()
+
+    def program(self, name: str) -> Path:
+        return self.environment.expanduser().absolute() / "bin" / name if self.environment else Path(name)
+
+    def variables(self) -> dict[str, str]:
+        own = {name: value.get_secret_value() for name, value in self.env.items()}
+        if not self.environment or self.launcher:
+            return own
+        # Engines compile kernels as they start, with tools that they look for on the PATH.
+        return {"PATH": f"{self.program('')}{os.pathsep}{os.environ.get('PATH', '')}"} | own
+
+    def wrap(self, command: list[str], env: dict[str, str], *, name: str, cache: Path) -> list[str]:
+        """`env` is set behind the launcher, since a container inherits nothing."""
+        assignments = ["env", *(f"{variable}={value}" for variable, value in env.items())] if env else []
+        return [*_filled(self.launcher, name, cache), *assignments, *command]
+
+    def stop_command(self, *, name: str, cache: Path) -> list[str]:
+        return _filled(self.stop, name, cache)
+
+
+def read_entries(settings: Settings) -> dict[str, Entry]:
+    """By the name of the build."""
+    path = settings.engines or settings.home / "engines.yaml"
+    if settings.engines is None and not path.exists():
+        return {}
+    try:
+        written = TypeAdapter(dict[str, Entry]).validate_python(read_yaml(path) or {})
+    except ValidationError as error:
+        first = error.errors()[0]  # Without its input, which may be a secret.
+        raise BadInputError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    return {canonical_name(name): entry for name, entry in written.items()}
+
+
+def _filled(words: tuple[str, ...], name: str, cache: Path) -> list[str]:
+    return [word.replace("{name}", name).replace("{cache}", str(cache)) for word in words]

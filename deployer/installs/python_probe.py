@@ -1,0 +1,89 @@
+"""Asks an engine that is a Python package for its version, its optional packages and its flags."""
+
+import json
+import re
+import tempfile
+import uuid
+from functools import partial
+from pathlib import Path
+
+from deployer.installs.cache import Report, cache_key, ensure_file
+from deployer.installs.entries import Entry
+from deployer.installs.tools import relevant_lines
+from deployer.processes import GuardedProcess
+from search_space.build import Accelerator, Build
+from search_space.engines.checkpoint import CheckpointEngine
+from search_space.errors import SetupError
+
+_TIMEOUT_S = 600
+_PLUG_INS: dict[str, Accelerator] = {"tpu_inference": "tpu", "vllm_neuron": "neuron"}
+_MARK = "trimtab:"
+# It imports no engine, and so answers in a moment.
+_QUESTION = f"""
+import json, sys
+from importlib import metadata, util
+package, *optional = sys.argv[1:]
+found = [metadata.version(package), metadata.version("torch"), [m for m in optional if util.find_spec(m)]]
+print("{_MARK}" + json.dumps(found))
+"""
+
+
+def probe_package(engine: CheckpointEngine, entry: Entry, cache: Path, report: Report) -> Build:
+    question = [str(entry.program("python3")), "-c", _QUESTION, engine.distribution]
+    answer = ask(entry, [*question, *engine.optional_modules, *_PLUG_INS], {}, cache)
+    version, torch_version, modules = json.loads(answer.rpartition(_MARK)[2].splitlines()[0])
+    executable = entry.program(engine.program)
+
+    def record_flags(scratch: Path) -> Path:
+        report(f"reading the flags of {engine.name} {version}")
+        # Without a card in sight vLLM cannot work out its defaults, and so cannot print its help.
+        asking = partial(ask, entry, [str(executable), *engine.help_arguments], cache=cache)
+        try:
+            text = asking({"COLUMNS": "400"})
+        except SetupError:
+            text = asking({"COLUMNS": "400", "VLLM_TARGET_DEVICE": "cpu"})
+        if "--port" not in (flags := parse_help(text)):
+            raise SetupError(f"{executable} is not {engine.name}: its help does not list --port.")
+        (path := scratch / "flags.json").write_text(json.dumps(flags), encoding="utf-8")
+        return path
+
+    record = cache / "engines" / "probes" / f"{cache_key(executable, entry.launcher, version)}.json"
+    return Build(
+        engine=engine.name,
+        executable=executable,
+        origin="user",
+        version=version,
+        accelerator=entry.accelerator or _accelerator(version, torch_version, modules),
+        flags=json.loads(ensure_file(record, record_flags, report).read_bytes()),
+        modules=modules,
+    )
+
+
+def parse_help(text: str) -> dict[str, str]:
+    """Of argparse or Click: each spelling of each flag, with its choices as `{a,b}` where it lists some."""
+    flags: dict[str, str] = {}
+    for head in re.findall(r"^ {2}(-\S.*?)(?: {2,}|$)", text, re.MULTILINE):
+        choices = re.search(r"\{[^}]*\}", head)
+        flags |= dict.fromkeys(re.findall(r"(?:^|, | / )(--?[\w.-]+)", head), choices[0] if choices else "")
+    return flags
+
+
+def ask(entry: Entry, command: list[str], env: dict[str, str], cache: Path) -> str:
+    name = f"trimtab-probe-{uuid.uuid4().hex[:8]}"
+    with tempfile.TemporaryDirectory() as scratch:
+        words, log = entry.wrap(command, env, name=name, cache=cache), Path(scratch, "output")
+        stop = [entry.stop_command(name=name, cache=cache)] if entry.stop else []
+        with GuardedProcess(words, log=log, env=entry.variables(), cwd=log.parent, stop=stop) as process:
+            status = process.wait(_TIMEOUT_S)
+        output = log.read_text("utf-8", errors="replace")
+    if status != 0:
+        ending = "gave no answer" if status is None else f"ended with status {status}"
+        raise SetupError(f"{command[0]} {ending}: {' '.join(relevant_lines(output)[-2:])}")
+    return output
+
+
+def _accelerator(version: str, torch_version: str, modules: list[str]) -> Accelerator:
+    if plug_in := next((name for name in _PLUG_INS if name in modules), None):
+        return _PLUG_INS[plug_in]
+    versions = f"{version} {torch_version}"
+    return "rocm" if "rocm" in versions else "cpu" if "+cpu" in versions else "cuda"

@@ -1,0 +1,79 @@
+"""An engine's servers as one process to start, with one port."""
+
+import json
+import shlex
+import sys
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from deployer.installs.cache import write_atomically
+from deployer.installs.entries import Entry
+from deployer.processes import GuardedProcess, wait_until_ready
+from search_space.engines.base import Engine, Server
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    ready_path: str = "/health"
+    quiet_s: float = 120
+    env: dict[str, str] = field(default_factory=dict, repr=False)
+    """The operator's, which may hold secrets."""
+    stop: list[list[str]] = field(default_factory=list)
+    servers: list[Server] = field(default_factory=list)
+    contained: bool = False
+    """A launcher runs it, so its work does not show in this process's tree."""
+
+    def start(self, log: Path) -> GuardedProcess:
+        for server in self.servers:
+            for path, text in server.files.items():
+                write_atomically(path, text)
+        return GuardedProcess(self.command, log=log, env=self.env, stop=self.stop)
+
+    async def ready(self, process: GuardedProcess, url: str) -> None:
+        await wait_until_ready(process, url + self.ready_path, quiet_s=self.quiet_s)
+
+
+def launch_of(engine: Engine, servers: list[Server], entry: Entry, *, port: int, cache: Path) -> Launch:
+    names = [f"trimtab-{uuid.uuid4().hex[:12]}" for _ in servers]
+    named = list(zip(servers, names, strict=True))
+    commands = [entry.wrap(server.command, server.env, name=name, cache=cache) for server, name in named]
+    command = commands[0]
+    if len(servers) > 1:
+        members = [
+            {"command": own, "port": server.port, "role": server.role, "transfer_port": server.transfer_port}
+            for server, own in zip(servers, commands, strict=True)
+        ]
+        plan = {
+            "port": port,
+            "members": members,
+            "ready_path": engine.ready_path,
+            "metrics_path": engine.metrics_path,
+        }
+        command = [sys.executable, "-P", "-m", "deployer.front", json.dumps(plan)]
+    return Launch(
+        command,
+        engine.ready_path,
+        engine.quiet_s,
+        entry.variables(),
+        stop=[entry.stop_command(name=name, cache=cache) for name in names if entry.stop],
+        servers=servers,
+        contained=bool(entry.launcher),
+    )
+
+
+def as_shell(servers: list[Server]) -> str:
+    """Ready to paste. Several servers are started side by side, and need a router in front."""
+    files = {path: text for server in servers for path, text in server.files.items()}
+    writes = [f"printf %s {shlex.quote(text)} > {shlex.quote(str(path))} && " for path, text in files.items()]
+    starts = [
+        " ".join(
+            [
+                *(f"{name}={shlex.quote(value)}" for name, value in server.env.items()),
+                shlex.join(server.command),
+            ]
+        )
+        for server in servers
+    ]
+    return "".join(writes) + (starts[0] if len(starts) == 1 else f"( {' & '.join(starts)} & wait )")

@@ -1,0 +1,85 @@
+"""A model for the engines that load Hugging Face checkpoints. Its facts need no weights."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from deployer.installs.cache import Report
+from deployer.models.checkpoint import read_config, read_model_config
+from deployer.models.download import download
+from deployer.models.hub import remember_pin
+from deployer.models.local import require_unchanged
+from deployer.models.pinned import PinnedModel, Weights
+from search_space.errors import BadInputError
+from search_space.model import ModelFacts
+from search_space.model_config import facts_of
+
+_CONFIGS = ("config.json", "hf_quant_config.json", "adapter_config.json")
+
+
+class CheckpointFiles:
+    """`others` are the same model in further formats."""
+
+    def __init__(
+        self, pinned: PinnedModel, others: Sequence[PinnedModel], cache: Path, report: Report
+    ) -> None:
+        self._cache = cache
+        stock = checkpoint_facts(pinned, cache, report)
+        self._by_format, sizes = {stock.stock_weights: pinned}, dict(stock.weight_bytes)
+        for other in others:
+            facts = checkpoint_facts(other, cache, report)
+            require_same_model(stock, facts, other.label, taken=sizes)
+            self._by_format[facts.stock_weights] = other
+            sizes |= facts.weight_bytes
+        self.facts = stock.model_copy(update={"weight_bytes": sizes})
+
+    def weights(self, format: str, report: Report) -> Path:
+        """A format that the engine makes as it loads comes from the stock weights."""
+        return fetch(
+            self._by_format.get(format) or self._by_format[self.facts.stock_weights], self._cache, report
+        )
+
+
+def require_same_model(stock: ModelFacts, other: ModelFacts, label: str, taken: dict[str, int]) -> None:
+    if (other.layers, other.hidden_size, other.experts) != (stock.layers, stock.hidden_size, stock.experts):
+        raise BadInputError(
+            f"the checkpoint {label} is not of this model: its layers differ in number or size"
+        )
+    if other.stock_weights in taken:
+        raise BadInputError(f"the checkpoint {label} is {other.stock_weights}, which the run has already")
+
+
+def checkpoint_facts(pinned: PinnedModel, cache: Path, report: Report) -> ModelFacts:
+    if pinned.stock.is_gguf:
+        raise BadInputError(f"{pinned.label} is a GGUF, which only llama-server loads")
+    facts = facts_of(read_model_config(_configs(pinned, cache, report)), pinned.label)
+    tensors = Weights(files=tuple(f for f in pinned.stock.files if f.name.endswith((".safetensors", ".bin"))))
+    return (
+        facts.model_copy(update={"weight_bytes": {facts.stock_weights: tensors.size}})
+        if tensors.size
+        else facts
+    )
+
+
+def adapter_rank(pinned: PinnedModel, cache: Path, report: Report) -> int:
+    config = read_config(_configs(pinned, cache, report) / "adapter_config.json")
+    if not isinstance(rank := config.get("r"), int):
+        raise BadInputError(f"{pinned.label} is no LoRA adapter: its adapter_config.json has no rank")
+    return rank
+
+
+def fetch(pinned: PinnedModel, cache: Path, report: Report) -> Path:
+    """The folder that holds all of its files."""
+    if pinned.is_local:
+        require_unchanged(pinned)
+        return Path(pinned.location)
+    folder = download(pinned, pinned.stock, cache, report)
+    remember_pin(pinned, cache)
+    return folder
+
+
+def _configs(pinned: PinnedModel, cache: Path, report: Report) -> Path:
+    if pinned.is_local:
+        return Path(pinned.location)
+    return download(
+        pinned, Weights(files=tuple(f for f in pinned.stock.files if f.name in _CONFIGS)), cache, report
+    )

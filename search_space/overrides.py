@@ -1,0 +1,43 @@
+"""A user's changes to what is searched."""
+
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from search_space.candidate import KnobValue
+from search_space.errors import BadInputError
+from search_space.knob import Knob
+
+
+class Override(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    fix: KnobValue | None = None
+    """Every candidate has this value, stock too."""
+    exclude: Literal["all"] | tuple[KnobValue, ...] = ()
+    """These values are not tried."""
+    widen: tuple[KnobValue, ...] = Field(default=(), max_length=100)
+    """These values are tried too."""
+
+    def apply(self, knob: Knob) -> Knob:
+        def read(value: KnobValue) -> KnobValue:
+            return knob.read(value, f"space: {knob.name}")
+
+        if self.fix is not None:
+            if self.exclude or self.widen:
+                raise BadInputError(f"space: {knob.name} is fixed, so it has nothing to exclude or widen")
+            return replace(knob, values=(), fixed=read(self.fix))
+        if self.exclude == "all":
+            return replace(knob, values=())
+        excluded = set(map(read, self.exclude))
+        if knob.default in excluded:
+            raise BadInputError(
+                f"space: {knob.default} is the default of {knob.name}, which stock has; fix another value"
+            )
+        values = dict.fromkeys((*knob.values, *map(read, self.widen)))
+        return replace(knob, values=tuple(value for value in values if value not in excluded))
+
+
+Overrides = dict[str, Override]
+"""By knob, or by engine and knob, as in `vllm.kv_type`."""

@@ -1,0 +1,68 @@
+"""Real vLLM and SGLang on the CPU. The runs check the flow, and no particular gain."""
+
+import json
+import re
+
+import openai
+import pytest
+
+from api.cli.demo import MODEL
+from deployer.installs import install
+from store.settings import Settings
+
+pytestmark = [pytest.mark.heavy, pytest.mark.timeout(3000)]
+
+GIB = 2**30
+TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}
+
+
+def tune(home, *options) -> dict:
+    rows = (
+        {"messages": [{"role": "user", "content": f"Tell me about the number {n}."}], "max_tokens": 12}
+        | ({"tools": [TOOL]} if n % 50 == 0 else {})
+        for n in range(400)
+    )
+    (traffic := home.folder / "traffic.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    fixed = ("--objective", "latency", "--window", "3s", "--pairs", 3, "--context", 2048, "--budget", "1h")
+    report = home.result(
+        home.start("tune", MODEL, "--traffic", traffic, *fixed, *options, "--serve", "--json")
+    )
+    print(home.stderr)
+    assert report["outcome"] in ("promoted", "kept", "inconclusive")
+    assert report["gates"][-1]["verdict"] == "passed"
+    assert not [trial for trial in report["trials"] if trial["status"] in ("running", "crashed")]
+    stream = openai.OpenAI(base_url=report["url"], api_key="none").chat.completions.create(
+        model=report["endpoint"],
+        messages=[{"role": "user", "content": "What is the capital of France?"}],
+        temperature=0,
+        max_tokens=24,
+        stream=True,
+    )
+    assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices)
+    return report
+
+
+def reported_kv_bytes(engine: str, log: str) -> float:
+    if engine == "vllm":  # Its cache was given 1 GiB.
+        return GIB / int(re.search(r"KV cache size: ([\d,]+) tokens", log)[1].replace(",", ""))
+    line = next(line for line in log.splitlines() if "#tokens" in line)
+    gib = sum(map(float, re.findall(r"\b(?:K|V|KV) size: ([\d.]+) GB", line)))
+    return gib * GIB / int(re.search(r"#tokens: (\d+)", line)[1])
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_engine_is_tuned_and_served_and_its_kv_cache_was_predicted(home, engine):
+    report = tune(home, "--engine", engine, "--max-trials", 2)
+    assert [trial["engine"] for trial in report["trials"]] == [engine] * 2
+    predicted = home.state().setup.target.model.kv_bytes_per_token()
+    reported = reported_kv_bytes(engine, (home.home.logs / "runs" / report["id"] / "stock.log").read_text())
+    print(f"KV bytes a token: predicted {predicted:,.0f}, reported {reported:,.0f}")
+    assert predicted == pytest.approx(reported, rel=0.05)
+
+
+def test_one_run_chooses_among_three_engines(home):
+    install("llama-server", Settings(), print)
+    report = tune(home, "--max-trials", 3)
+    assert report["incumbent"]["engine"] == "llama-server"
+    assert [trial["engine"] for trial in report["trials"][:2]] == ["vllm", "sglang"]
+    assert report["winner"]["engine"] in ("llama-server", "vllm", "sglang")

@@ -1,0 +1,94 @@
+import pytest
+
+from search_space import hardware
+from search_space.candidate import Candidate
+from search_space.catalogue import catalogue, nvidia_card
+from search_space.engines import get_engine
+from search_space.errors import BadInputError
+from search_space.model_config import facts_of
+from tests.support.models import DENSE, MLA, MOE, SLIDING, target_for
+
+VLLM, STOCK = get_engine("vllm"), Candidate(engine="vllm")
+
+
+@pytest.mark.parametrize(
+    ("config", "billions", "active_billions", "kv_bytes"),
+    [
+        (DENSE, 8.03, 8.03, 131_072),
+        (MOE, 30.5, 3.3, 98_304),
+        (MLA, 671, 37, 70_272),
+        (SLIDING, 9.24, 9.24, 344_064),
+    ],
+)
+def test_sizes_are_the_published_ones(config, billions, active_billions, kv_bytes):
+    facts = facts_of(config, "model")
+    assert facts.parameters / 1e9 == pytest.approx(billions, rel=0.01)
+    assert facts.parameters * facts.active_share / 1e9 == pytest.approx(active_billions, rel=0.03)
+    assert facts.kv_bytes_per_token() == kv_bytes
+
+
+def test_a_sliding_layer_stops_growing_and_a_latent_is_not_split():
+    sliding, latent, dense = (facts_of(config, "model") for config in (SLIDING, MLA, DENSE))
+    assert sliding.kv_bytes(8192) == 1.5 * sliding.kv_bytes(4096)
+    assert latent.kv_bytes(1, tensor_parallel=8) == latent.kv_bytes(1)
+    assert dense.kv_bytes(1, tensor_parallel=32) == dense.kv_bytes(1) / 8
+
+
+@pytest.mark.parametrize("config", [{}, DENSE | {"hidden_size": "wide"}, DENSE | {"num_hidden_layers": -1}])
+def test_a_config_of_no_language_model_is_refused(config):
+    with pytest.raises(BadInputError, match="does not describe a language model"):
+        facts_of(config, "model")
+
+
+def test_stock_has_the_least_parallelism_that_fits():
+    def layout(config, cards):
+        return get_engine("sglang").space(target_for("sglang", config, cards)).complete({})["tensor_parallel"]
+
+    assert [layout(DENSE, "h100:8"), layout(MOE, "l40s:4"), layout(MLA, "h200:8"), layout(MLA, "b300:8")] == [
+        1,
+        2,
+        8,
+        4,
+    ]
+    assert "GiB is usable" in VLLM.misfit(STOCK, target_for("vllm", MLA, "h100:8"))
+
+
+def test_formats_are_offered_only_where_the_card_has_them():
+    def formats(cards):
+        target = target_for("vllm", DENSE, cards)
+        sizes = target.model.weight_bytes | {"NVFP4": 5 * 10**9, "AWQ": 4 * 10**9}
+        model = target.model.model_copy(update={"weight_bytes": sizes})
+        return VLLM.space(target.model_copy(update={"model": model}))["weights"].values
+
+    assert formats("a100") == ("BF16", "AWQ")
+    assert formats("h100") == ("BF16", "FP8-on-load", "AWQ")
+    assert formats("b200") == ("BF16", "FP8-on-load", "NVFP4", "AWQ")
+
+
+def test_every_card_names_its_source():
+    assert all(
+        card.source.startswith("https://") and card.bandwidth_gb_s and card.tflops
+        for card in catalogue().values()
+    )
+    assert (
+        nvidia_card("NVIDIA H100 80GB HBM3", 9.0, 79.6).bandwidth_gb_s == catalogue()["h100"].bandwidth_gb_s
+    )
+    assert "FP8" in nvidia_card("NVIDIA GeForce RTX 4090", 8.9, 24).formats
+
+
+@pytest.mark.parametrize("text", ["h100:0", "h100:x", "h100:999", "abacus", ""])
+def test_bad_hardware(text):
+    with pytest.raises(BadInputError, match="hardware"):
+        hardware.described_device(text)
+
+
+def test_amd_cards_are_found_in_the_drivers_topology(tmp_path, monkeypatch):
+    for node, gfx in enumerate([0, 90402, 90402]):
+        (bank := tmp_path / str(node) / "mem_banks" / "0").mkdir(parents=True)
+        (bank / "properties").write_text(f"size_in_bytes {192 * 2**30}\n")
+        (tmp_path / str(node) / "properties").write_text(f"gfx_target_version {gfx}\nunique_id {node}\n")
+    monkeypatch.setattr(hardware, "AMD_TOPOLOGY", tmp_path)
+    monkeypatch.setattr(hardware, "visible_gpus", list)
+    assert hardware.detect_device().name == "2 x MI300X"
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "1")
+    assert hardware.detect_device().units == ("GPU-0000000000000002",)
