@@ -43,7 +43,11 @@ def vllm_server() -> Path:
 
 def vllm_parser() -> Path:
     """The makers' wheel, which can check arguments on a CPU but not serve."""
-    return _environment("vllm==0.33.0", ["torch==2.13.0"], lambda _: None)
+
+    def stand_in_for_suffix_decoding(site: Path) -> None:
+        (site / "arctic_inference.py").touch()  # The check only asks whether it can be imported.
+
+    return _environment("vllm==0.33.0", ["torch==2.13.0"], stand_in_for_suffix_decoding)
 
 
 def sglang_server() -> Path:
