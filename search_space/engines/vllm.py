@@ -290,5 +290,7 @@ class Vllm(CheckpointEngine):
             usual = (256, 2048)
         else:
             usual = (1024, 16384 if card.memory_gib >= 160 else 8192)
-        tokens = values["step_tokens"] or usual[1]
+        # This exchange has buffers of a fixed size, for which vLLM shortens its steps.
+        is_batched = values.get("expert_exchange") == "deepep_low_latency"
+        tokens = values["step_tokens"] or (256 if is_batched else usual[1])
         return values["max_sequences"] or min(usual[0], tokens), tokens

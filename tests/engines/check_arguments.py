@@ -1,4 +1,4 @@
-"""Run by an engine's own Python: `check_arguments.py ENGINE COMMANDS.json REFUSALS.json`."""
+"""Run by an engine's own Python: `check_arguments.py ENGINE COMMANDS.json REFUSALS.json GENERATION`."""
 
 import contextlib
 import io
@@ -23,12 +23,19 @@ def vllm_checker():
 
 
 def sglang_checker():
+    from sglang.srt.runtime_context import override_platform
     from sglang.srt.server_args import prepare_server_args
 
+    hopper = (major := int(sys.argv[4])) == 9
+    card = {"is_cuda": True, "has_flashinfer": True, "has_amx": False, "device_sm": 10 * major}
+    card |= {"device_capability": (major, 0), "is_sm90": hopper, "is_hopper_with_cuda_12_3": hopper}
+    card |= dict.fromkeys(["is_sm100", "is_blackwell", "is_sm100_or_sm110"], not hopper)
+
     def check(words):
-        arguments = prepare_server_args(words[3:])
-        arguments.resolve_once()
-        arguments.check_server_args()
+        with override_platform(**card):
+            arguments = prepare_server_args([*words[3:], "--device", "cuda"])
+            arguments.resolve_once()
+            arguments.check_server_args()
 
     return check
 

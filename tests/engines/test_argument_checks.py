@@ -73,7 +73,11 @@ def test_sampled_candidates_pass(name, case, tmp_path):
     with (tmp_path / "log").open("w") as log:
         python = ENVIRONMENTS[name]() / "bin" / "python"
         subprocess.run(
-            [python, "-P", script, name, asked, answered], env=env, stdout=log, stderr=log, check=True
+            [python, "-P", script, name, asked, answered, f"{target.device.card.generation:.0f}"],
+            env=env,
+            stdout=log,
+            stderr=log,
+            check=True,
         )
     *refusals, planted = json.loads(answered.read_text())
     print(f"{name}, {case}: {refusals.count(None)} of {len(refusals)} commands passed")
