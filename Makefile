@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-engines lint pins
+.PHONY: install demo fleet test test-engines lint pins
 
 install: $(INSTALLED)
 
@@ -13,6 +13,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 demo: $(INSTALLED)
 	$(BIN)/trimtab demo
+
+fleet: $(INSTALLED)
+	$(BIN)/python -m shipping.local_fleet
 
 test: $(INSTALLED)
 	$(BIN)/pytest

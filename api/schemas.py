@@ -1,9 +1,14 @@
 """What the REST API answers, beside a run's progress and report. The command line reads the same types."""
 
+from pydantic import ConfigDict, Field
+
+from deployer.history import Happening, Serving
+from tuner.fleet import Offer
 from tuner.report import Progress, View
 from tuner.spec import TuneSpec
 
 TOKEN_HEADER = "X-Trimtab-Token"
+ACTOR_HEADER = "X-Trimtab-Actor"
 
 
 class Problem(View):
@@ -20,30 +25,64 @@ class Health(View):
 
 
 class Upload(View):
-    id: str
+    id: str = Field(examples=["5f1c0e7a9b3d4e2f8a6c1b0d7e9f3a25"])
     """Derived from the content: the same upload gets the same id."""
 
 
-class LiveDeployment(View):
+class DeploymentView(Serving, View):
     id: str
     run_id: str
-    machine: str
+    state: str = Field(examples=["starting", "live", "adopted"])
+    machine: str | None
+    error: str | None
+    """Why its engine is down, if it is."""
     live_at: float | None
     """Unix time."""
 
 
 class EndpointView(View):
     name: str
-    url: str
+    url: str = Field(examples=["http://127.0.0.1:8701/v1"])
     """The base URL for an OpenAI client, which sends `name` as the model."""
     spec: TuneSpec
-    deployment: LiveDeployment | None
+    """Of its next run. The paths of webhooks are left out."""
+    deployment: DeploymentView | None
+    run: Progress | None
+    """The latest."""
 
 
 class Submitted(EndpointView):
     run: Progress
     resumed: bool
-    """The same spec had an unfinished run, which goes on."""
+    """No run was started: the same spec had an unfinished one, or the Idempotency-Key was used before."""
+
+
+class Reason(View):
+    model_config = ConfigDict(
+        extra="forbid", json_schema_extra={"examples": [{"reason": "Agreed in review"}]}
+    )
+
+    reason: str = Field(default="", max_length=1000)
+    """For the history."""
+
+
+class Promotion(Reason):
+    run: str | None = Field(default=None, max_length=100)
+    """If given, it must be the run whose winner is waiting. So nothing unseen goes live."""
+
+
+class HistoryView(Happening):
+    id: str
+    created_at: float
+    """Unix time."""
+
+
+class WorkerView(Offer):
+    id: str
+    machine: str
+    online: bool
+    unavailable_because: str | None
+    job: str | None = Field(examples=["trial 3 of run 65a3f0c2d41b7e09ac1"])
 
 
 class RunEvent(View):

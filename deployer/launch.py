@@ -4,12 +4,15 @@ import json
 import shlex
 import sys
 import uuid
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from deployer.front import RELAY_KEY
 from deployer.installs.cache import write_atomically
 from deployer.installs.entries import Entry
 from deployer.processes import GuardedProcess, wait_until_ready
+from deployer.secrets import without_our_secrets
 from search_space.engines.base import Engine, Server
 
 
@@ -24,12 +27,22 @@ class Launch:
     servers: list[Server] = field(default_factory=list)
     contained: bool = False
     """A launcher runs it, so its work does not show in this process's tree."""
+    host: str = "127.0.0.1"
+
+    def relayed(self, own_port: int, host: str, port: int, key: str) -> "Launch":
+        """Behind a front that other machines can reach, and that lets in only who has the key."""
+        members = [{"command": self.command, "port": own_port}]
+        command = _front({"host": host, "port": port, "members": members, "ready_path": self.ready_path})
+        return replace(self, command=command, host=host, env=self.env | {RELAY_KEY: key})
+
+    def url(self, port: int) -> str:
+        return f"http://[{self.host}]:{port}" if ":" in self.host else f"http://{self.host}:{port}"
 
     def start(self, log: Path) -> GuardedProcess:
         for server in self.servers:
             for path, text in server.files.items():
                 write_atomically(path, text)
-        return GuardedProcess(self.command, log=log, env=self.env, stop=self.stop)
+        return GuardedProcess(self.command, log=log, env=without_our_secrets() | self.env, stop=self.stop)
 
     async def ready(self, process: GuardedProcess, url: str) -> None:
         await wait_until_ready(process, url + self.ready_path, quiet_s=self.quiet_s)
@@ -51,7 +64,7 @@ def launch_of(engine: Engine, servers: list[Server], entry: Entry, *, port: int,
             "ready_path": engine.ready_path,
             "metrics_path": engine.metrics_path,
         }
-        command = [sys.executable, "-P", "-m", "deployer.front", json.dumps(plan)]
+        command = _front(plan)
     return Launch(
         command,
         engine.ready_path,
@@ -61,6 +74,10 @@ def launch_of(engine: Engine, servers: list[Server], entry: Entry, *, port: int,
         servers=servers,
         contained=bool(entry.launcher),
     )
+
+
+def _front(plan: Mapping[str, object]) -> list[str]:
+    return [sys.executable, "-P", "-m", "deployer.front", json.dumps(plan)]
 
 
 def as_shell(servers: list[Server]) -> str:

@@ -11,6 +11,7 @@ from deployer.launch import Launch, launch_of
 from deployer.models import ModelFiles, PinnedModel, prepare_model
 from deployer.models.checkpoint_files import CheckpointFiles, checkpoint_facts, fetch
 from deployer.processes import free_port
+from deployer.retention import mark_used
 from search_space.candidate import Candidate
 from search_space.engines import get_engine
 from search_space.engines.base import Placement, Target
@@ -30,6 +31,10 @@ class Models(BaseModel):
     checkpoints: tuple[PinnedModel, ...] = ()
     """The model in other formats."""
     adapters: dict[str, PinnedModel] = {}
+
+    @property
+    def all(self) -> list[PinnedModel]:
+        return [self.model, *filter(None, [self.draft]), *self.checkpoints, *self.adapters.values()]
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ class Recipe(BaseModel):
             overrides=self.overrides,
             fixed_flags=(*installed.entry.flags, *self.candidate.fixed_flags),
         )
+        mark_used(pinned.folder(cache) for pinned in models.all)
         return Resolved(installed, files, draft, target)
 
     def launch(self, settings: Settings, *, port: int, report: Report, to_show: bool = False) -> Launch:

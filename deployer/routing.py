@@ -2,11 +2,11 @@
 
 import time
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, select, update
 from sqlalchemy.orm import Session
 
 from deployer.routes import Acknowledgement, Route, RouteTable
-from store.database import Database
+from store.database import Database, insert_new
 from store.tables import Deployment, Endpoint, Gateway, PublishedRoutes
 
 GATEWAY_GONE_AFTER_S = 60.0
@@ -31,7 +31,9 @@ def route_table(db: Database) -> RouteTable:
 def acknowledge(db: Database, ack: Acknowledgement) -> None:
     now = time.time()
     with db.write() as session:
-        session.merge(Gateway(name=ack.gateway, acknowledgement=ack.model_dump(), seen_at=now))
+        heard = {"acknowledgement": ack.model_dump(), "seen_at": now}
+        if not insert_new(session, Gateway, name=ack.gateway, **heard):
+            session.execute(update(Gateway).filter_by(name=ack.gateway).values(heard))
         # Only while one gateway is heard does another's silence mean that it is gone, and not the API.
         session.execute(delete(Gateway).where(Gateway.seen_at < now - GATEWAY_GONE_AFTER_S))
 
@@ -70,5 +72,9 @@ def _current_table(session: Session, version: int) -> RouteTable:
         for endpoint, deployment_id, url, live_at in live
         if url
     ]
-    unavailable = set(session.scalars(select(Endpoint.name))) - {route.endpoint for route in routes}
-    return RouteTable(version=version, routes=routes, unavailable=sorted(unavailable))
+    unserved = select(Endpoint.name, Endpoint.spec["fallback_url"].as_string()).order_by(Endpoint.name)
+    rows = session.execute(unserved.where(Endpoint.name.not_in([route.endpoint for route in routes]))).all()
+    fallbacks = {name: url.rstrip("/").removesuffix("/v1") for name, url in rows if url}
+    return RouteTable(
+        version=version, routes=routes, unavailable=[name for name, _ in rows], fallbacks=fallbacks
+    )

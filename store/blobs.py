@@ -1,59 +1,48 @@
-"""Files named by the SHA-256 of their content."""
+"""Files named by the SHA-256 of their content. They lie in the database, since machines share no disk."""
 
 import hashlib
 import io
-import os
-import re
-import tempfile
-from pathlib import Path
-from typing import BinaryIO
+import itertools
+import time
+from collections.abc import Collection
 
-from store.home import create_home
-from store.settings import Settings
+from sqlalchemy import ColumnElement, delete, exists, insert, select, update
+from sqlalchemy.orm import Session
+
+from store.database import insert_new
+from store.tables import Blob, BlobChunk, BlobUse
 
 CHUNK_BYTES = 1 << 20
 
 
-class Blobs:
-    """A blob is whole or absent, and is on disk by the time its digest is returned."""
+def put_blob(session: Session, source: io.BufferedReader | bytes) -> str:
+    """A file must not change meanwhile. Storing a blob again renews its age."""
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if insert_new(session, Blob, digest=digest, size=file.seek(0, io.SEEK_END), stored_at=time.time()):
+        file.seek(0)
+        for number, data in zip(itertools.count(), iter(lambda: file.read(CHUNK_BYTES), b"")):
+            session.execute(insert(BlobChunk).values(digest=digest, number=number, data=data))
+    else:
+        session.execute(update(Blob).filter_by(digest=digest).values(stored_at=time.time()))
+    return digest
 
-    def __init__(self, settings: Settings) -> None:
-        self._folder = create_home(settings) / "blobs"
-        self._folder.mkdir(mode=0o700, exist_ok=True)
 
-    def put_file(self, path: Path) -> str:
-        with path.open("rb") as source:
-            return self._put(source)
+def read_blob(session: Session, digest: str) -> bytes:
+    chunks = session.scalars(select(BlobChunk.data).filter_by(digest=digest).order_by(BlobChunk.number)).all()
+    if not chunks:
+        raise LookupError(f"there is no blob {digest}")
+    return b"".join(chunks)
 
-    def put_bytes(self, data: bytes) -> str:
-        return self._put(io.BytesIO(data))
 
-    def path(self, digest: str) -> Path:
-        if not re.fullmatch(r"[0-9a-f]{64}", digest):
-            raise ValueError(f"not a blob's digest: {digest!r}")
-        return self._folder / digest
+def keep_blobs(session: Session, digests: Collection[str], endpoint: str, run_id: str | None) -> None:
+    session.add_all(BlobUse(digest=digest, endpoint=endpoint, run_id=run_id) for digest in digests)
 
-    def _put(self, source: BinaryIO) -> str:
-        descriptor, name = tempfile.mkstemp(dir=self._folder, suffix=".partial")
-        partial = Path(name)
-        try:
-            # Hashed while copied, so that the name is true even of a source that changes.
-            digest = hashlib.sha256()
-            with os.fdopen(descriptor, "wb") as copy:
-                while chunk := source.read(CHUNK_BYTES):
-                    digest.update(chunk)
-                    copy.write(chunk)
-                copy.flush()
-                os.fsync(descriptor)
-            partial.replace(self.path(digest.hexdigest()))
-        finally:
-            partial.unlink(missing_ok=True)
-        self._sync_folder()
-        return digest.hexdigest()
 
-    def _sync_folder(self) -> None:
-        descriptor = os.open(self._folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def is_unused() -> ColumnElement[bool]:
+    return ~exists().where(BlobUse.digest == Blob.digest)
+
+
+def delete_unused(session: Session, which: ColumnElement[bool]) -> list[int]:
+    """Returns their sizes."""
+    return list(session.scalars(delete(Blob).where(which, is_unused()).returning(Blob.size)))

@@ -11,13 +11,12 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from time import time
 
-from sqlalchemy import ColumnElement, and_, case, or_, select, update
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy import ColumnElement, and_, case, func, or_, select, update
 from sqlalchemy.exc import IntegrityError
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, aliased
 
-from store.database import Database
-from store.tables import Job
+from store.database import Database, insert_new, lock
+from store.tables import Document, Job, Run
 
 UNLEASED = {"device": None, "leased_until": None}
 
@@ -38,10 +37,15 @@ class Lease:
     expiries: int
     epoch: int
     lease_s: float
+    holder: str
 
     def write(self) -> AbstractContextManager[Session]:
         """A transaction that renews the lease, or `LeaseLost`."""
         return self._fenced({})
+
+    def forget_deaths(self, session: Session) -> None:
+        """A job that has got further was not stuck on what killed its earlier holders."""
+        session.execute(update(Job).filter_by(id=self.job_id).values(expiries=0))
 
     def finish(self) -> AbstractContextManager[Session]:
         """A transaction that also marks the job done and frees its device, or `LeaseLost`."""
@@ -55,7 +59,8 @@ class Lease:
     @contextmanager
     def _fenced(self, changes: dict[str, str | None]) -> Iterator[Session]:
         with self.db.write() as session:
-            # Coming first, the update locks the row: nobody takes the job over before the commit.
+            lock(session, Run, self.run_id)
+            # The update locks the job's row: nobody takes it over before the commit.
             held = session.scalar(
                 update(Job)
                 .where(Job.id == self.job_id, Job.epoch == self.epoch, Job.state == "leased")
@@ -69,10 +74,8 @@ class Lease:
 
 def enqueue(session: Session, run_id: str, kind: str, subject: str = "") -> str:
     """The id of the run's job of this kind and subject, which is queued if it never existed."""
-    session.flush()
-    dialect = sqlite if session.get_bind().dialect.name == "sqlite" else postgresql
     identity = {"run_id": run_id, "kind": kind, "subject": subject}
-    session.execute(dialect.insert(Job).values(identity).on_conflict_do_nothing(index_elements=identity))
+    insert_new(session, Job, **identity)
     return session.scalars(select(Job.id).filter_by(**identity)).one()
 
 
@@ -93,14 +96,15 @@ def claim(db: Database, job_id: str, *, holder: str, device: str | None, lease_s
                     holder=holder,
                     device=device,
                     leased_until=now + lease_s,
-                    woken_at=None,
                 )
                 .returning(Job)
             )
             if job is None:
                 session.rollback()  # A stray message must not evict a holder that is merely late.
                 return None
-            return Lease(db, job.id, job.run_id, job.kind, job.subject, job.expiries, job.epoch, lease_s)
+            return Lease(
+                db, job.id, job.run_id, job.kind, job.subject, job.expiries, job.epoch, lease_s, holder
+            )
     except IntegrityError:
         return None  # Another job has the device.
 
@@ -111,16 +115,32 @@ def cancel_jobs(session: Session, run_id: str) -> None:
     session.execute(update(Job).where(still_open).values(state="cancelled", **UNLEASED))
 
 
-def due_for_waking(db: Database, *, again_after_s: float) -> list[str]:
-    """The jobs that need a message, oldest first. Each is returned again after `again_after_s`."""
-    now = time()
-    due = and_(_claimable(now), or_(Job.woken_at.is_(None), Job.woken_at <= now - again_after_s))
+@dataclass(frozen=True)
+class Waiting:
+    job_id: str
+    run_id: str
+    kind: str
+    subject: str
+    needs: Document
+    run_is_served: bool
+    """Another of the run's jobs is being worked on."""
+
+
+def waiting_jobs(db: Database) -> list[Waiting]:
+    """In the order that shares workers fairly: first the run that holds fewest, then the longest unserved."""
+    now, other = time(), aliased(Job)
+    held = select(func.count()).where(
+        other.run_id == Run.id, other.state == "leased", other.leased_until >= now
+    )
+    holding = held.correlate(Run).scalar_subquery()
+    query = (
+        select(Job.id, Job.run_id, Job.kind, Job.subject, Run.needs, holding > 0)
+        .join(Run)
+        .where(Job.state.in_(["queued", "leased"]), _claimable(now))
+        .order_by(holding, func.coalesce(Run.ticked_at, 0), Job.id)
+    )
     with db.read() as session:
-        if session.scalar(select(Job.id).where(due).limit(1)) is None:
-            return []  # An idle sweep takes no write lock.
-    with db.write() as session:
-        woken = session.execute(update(Job).where(due).values(woken_at=now).returning(Job.created_at, Job.id))
-        return [job_id for _, job_id in sorted(woken)]
+        return [Waiting(*row) for row in session.execute(query)]
 
 
 def _evict_expired(session: Session, device: str, now: float) -> None:

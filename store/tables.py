@@ -1,17 +1,40 @@
 """The tables. JSON columns hold models that the packages above define and validate."""
 
+import secrets
 import time
-import uuid
 from typing import Any, ClassVar
 
-from sqlalchemy import JSON, Double, ForeignKey, MetaData, Text, UniqueConstraint
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Dialect,
+    Double,
+    ForeignKey,
+    Index,
+    MetaData,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+)
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 Document = dict[str, Any]
 
 
 def new_id() -> str:
-    return uuid.uuid4().hex[:16]
+    """Later ids sort after earlier ones, which is what lists are paged by."""
+    return f"{time.time_ns() // 1000:013x}{secrets.token_hex(3)}"
+
+
+class StorableText(TypeDecorator[str]):
+    """Logs and requests may hold a NUL or half a surrogate pair, which a database refuses."""
+
+    impl = Text
+    cache_ok = True
+    python_type = str
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and value.replace("\0", "\ufffd").encode(errors="replace").decode()
 
 
 class Base(DeclarativeBase):
@@ -25,7 +48,47 @@ class Base(DeclarativeBase):
             "ix": "ix_%(table_name)s_%(column_0_name)s",
         }
     )
-    type_annotation_map: ClassVar = {Document: JSON(none_as_null=True), float: Double, str: Text}
+    type_annotation_map: ClassVar = {Document: JSON(none_as_null=True), float: Double, str: StorableText}
+
+
+class Blob(Base):
+    __tablename__ = "blobs"
+
+    digest: Mapped[str] = mapped_column(primary_key=True)
+    size: Mapped[int] = mapped_column(BigInteger)
+    stored_at: Mapped[float]
+
+
+class BlobChunk(Base):
+    __tablename__ = "blob_chunks"
+
+    digest: Mapped[str] = mapped_column(ForeignKey("blobs.digest", ondelete="CASCADE"), primary_key=True)
+    number: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    data: Mapped[bytes]
+
+
+class BlobUse(Base):
+    """Keeps a blob from being deleted, for a run or else for the endpoint's next run."""
+
+    __tablename__ = "blob_uses"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    digest: Mapped[str] = mapped_column(ForeignKey("blobs.digest"), index=True)
+    endpoint: Mapped[str] = mapped_column(ForeignKey("endpoints.name", ondelete="CASCADE"), index=True)
+    run_id: Mapped[str | None] = mapped_column(ForeignKey("runs.id", ondelete="CASCADE"), index=True)
+
+
+class Push(Base):
+    """The spans of one OTLP request."""
+
+    __tablename__ = "pushes"
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
+    stream: Mapped[str] = mapped_column(index=True)
+    spans: Mapped[bytes]
+    """A line of JSON, as gzip."""
+    has_text: Mapped[bool]
+    created_at: Mapped[float] = mapped_column(default=time.time, index=True)
 
 
 class StoredTraffic(Base):
@@ -33,7 +96,7 @@ class StoredTraffic(Base):
 
     id: Mapped[str] = mapped_column(primary_key=True)
     """Derived from the content, so that the same upload gets the same id."""
-    blob: Mapped[str]
+    blob: Mapped[str] = mapped_column(ForeignKey("blobs.digest", ondelete="CASCADE"))
     profile: Mapped[Document]
     created_at: Mapped[float] = mapped_column(default=time.time)
 
@@ -43,21 +106,29 @@ class Endpoint(Base):
 
     name: Mapped[str] = mapped_column(primary_key=True)
     spec: Mapped[Document]
+    drift_told: Mapped[str | None]
+    """The traffic from which a drift has been announced."""
     created_at: Mapped[float] = mapped_column(default=time.time)
 
 
 class Run(Base):
     __tablename__ = "runs"
+    __table_args__ = (Index(None, "endpoint", "id"),)
 
     id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
-    endpoint: Mapped[str] = mapped_column(ForeignKey("endpoints.name", ondelete="CASCADE"), index=True)
+    endpoint: Mapped[str] = mapped_column(ForeignKey("endpoints.name", ondelete="CASCADE"))
     spec: Mapped[Document]
     pinned_model: Mapped[Document]
     phase: Mapped[str] = mapped_column(default="prepare", index=True)
     activity: Mapped[str] = mapped_column(default="waiting for a worker")
-    setup: Mapped[Document | None]
-    baseline: Mapped[Document | None]
-    confirmation: Mapped[Document | None]
+    needs: Mapped[Document] = mapped_column(default=dict)
+    """What a worker must have to take its jobs."""
+    standing: Mapped[Document] = mapped_column(default=dict)
+    """What lists show of the large documents below, so that they need not read them."""
+    setup: Mapped[Document | None] = mapped_column(deferred=True, deferred_group="large")
+    baseline: Mapped[Document | None] = mapped_column(deferred=True, deferred_group="large")
+    surveys: Mapped[Document | None] = mapped_column(deferred=True, deferred_group="large")
+    confirmation: Mapped[Document | None] = mapped_column(deferred=True, deferred_group="large")
     verdict: Mapped[Document | None]
     failure: Mapped[Document | None]
     spent_s: Mapped[float] = mapped_column(default=0.0)
@@ -75,11 +146,15 @@ class Trial(Base):
     number: Mapped[int]
     candidate: Mapped[Document]
     result: Mapped[Document | None]
+    view: Mapped[Document]
+    """The trial as lists show it."""
     created_at: Mapped[float] = mapped_column(default=time.time)
     finished_at: Mapped[float | None]
 
 
 class Event(Base):
+    """Written only while its run's row is locked, so a run's events become visible in the order of ids."""
+
     __tablename__ = "events"
 
     id: Mapped[int] = mapped_column(primary_key=True)
@@ -107,8 +182,18 @@ class Job(Base):
     device: Mapped[str | None] = mapped_column(unique=True)
     """Set while leased; being unique, it is the lease on the device."""
     leased_until: Mapped[float | None]
-    woken_at: Mapped[float | None]
     created_at: Mapped[float] = mapped_column(default=time.time)
+
+
+class Worker(Base):
+    __tablename__ = "workers"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    machine: Mapped[str]
+    offer: Mapped[Document]
+    online_at: Mapped[float]
+    """Since when it has been heard without a gap."""
+    online_until: Mapped[float]
 
 
 class Deployment(Base):
@@ -116,17 +201,55 @@ class Deployment(Base):
 
     id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
     endpoint: Mapped[str] = mapped_column(ForeignKey("endpoints.name", ondelete="CASCADE"), index=True)
-    run_id: Mapped[str] = mapped_column(ForeignKey("runs.id", ondelete="CASCADE"))
-    machine: Mapped[str]
+    run_id: Mapped[str] = mapped_column(ForeignKey("runs.id", ondelete="CASCADE"), index=True)
+    machine: Mapped[str | None]
+    """The home whose supervisor runs it; None until it is placed, and for one that is adopted."""
     recipe: Mapped[Document]
+    configuration: Mapped[Document] = mapped_column(default=dict)
+    cause: Mapped[Document] = mapped_column(default=dict)
+    """Who asked for it and why. It enters the history when it takes effect."""
     state: Mapped[str] = mapped_column(default="starting", index=True)
-    """starting, live, draining, retired or failed."""
+    """starting, live, draining, retired or failed; adopted if the user runs it."""
     url: Mapped[str | None]
     """Where its engine answers; None while no engine runs."""
     error: Mapped[str | None]
     created_at: Mapped[float] = mapped_column(default=time.time)
     live_at: Mapped[float | None]
     retired_at: Mapped[float | None]
+
+
+class HistoryEntry(Base):
+    __tablename__ = "history"
+    __table_args__ = (Index(None, "endpoint", "id"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
+    endpoint: Mapped[str] = mapped_column(ForeignKey("endpoints.name", ondelete="CASCADE"))
+    content: Mapped[Document]
+    created_at: Mapped[float] = mapped_column(default=time.time)
+
+
+class Delivery(Base):
+    """A webhook's message. It is written in the transaction of what it tells of."""
+
+    __tablename__ = "deliveries"
+
+    id: Mapped[str] = mapped_column(primary_key=True, default=new_id)
+    endpoint: Mapped[str] = mapped_column(ForeignKey("endpoints.name", ondelete="CASCADE"), index=True)
+    url: Mapped[str]
+    body: Mapped[Document]
+    attempts: Mapped[int] = mapped_column(default=0)
+    due_at: Mapped[float | None] = mapped_column(default=time.time, index=True)
+    """None once it is delivered or given up."""
+    error: Mapped[str | None]
+    created_at: Mapped[float] = mapped_column(default=time.time)
+
+
+class IdempotencyKey(Base):
+    __tablename__ = "idempotency_keys"
+
+    key: Mapped[str] = mapped_column(primary_key=True)
+    fingerprint: Mapped[str]
+    run_id: Mapped[str] = mapped_column(ForeignKey("runs.id", ondelete="CASCADE"), index=True)
 
 
 class PublishedRoutes(Base):

@@ -2,37 +2,47 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 from sqlalchemy.orm import Session
 
 from deployer.recipe import Recipe
+from deployer.secrets import redact
 from profiler.replay.script import Script
 from search_space.hardware import Device, detect_device
-from store.blobs import Blobs
-from store.jobs import Lease, enqueue
+from store.blobs import read_blob
+from store.database import UNAVAILABLE
+from store.jobs import Lease, LeaseLost, enqueue
 from store.settings import Settings
 from store.tables import Event, Run
 from tuner.budget import OVERRUN
 from tuner.gates.fidelity import REFERENCE, Answer, Limits
 from tuner.goals import GOALS, Goal
-from tuner.records import Baseline, RunState, Schedule, Setup
+from tuner.records import Baseline, RunState, Schedule, Setup, document
+from tuner.report import ENDED
 from tuner.rig import Rig
 from tuner.scripts import load_script
+from tuner.standing import standing
 
 TIMED_PHASES = ("baseline", "search", "confirm")
+_DATABASE_PATIENCE_S = 600.0
+"""A result that took minutes to measure is worth waiting with."""
 
 
 class Job:
     def __init__(self, lease: Lease, settings: Settings) -> None:
         self.lease, self.settings = lease, settings
         with lease.db.read() as session:
-            self.state = RunState.load(session, lease.run_id)
+            try:
+                self.state = RunState.load(session, lease.run_id)
+            except LookupError as error:
+                raise LeaseLost(str(error)) from None
         self.spec = self.state.spec
         self.limits = Limits(self.spec.max_kl, self.spec.min_agreement)
         self._spent_s, self._ticked = self.state.row.spent_s, time.monotonic()
         self.clock_runs = True
+        self._reference: list[Answer] | None = None
 
     @property
     def setup(self) -> Setup:
@@ -63,12 +73,13 @@ class Job:
 
     def scripts(self) -> tuple[Script, Script]:
         """The sessions to search on, and those held out."""
-        return load_script(self.lease.db, self.settings, self.spec, self.setup.target.context).split(
-            self.spec.seed
-        )
+        return load_script(self.lease.db, self.spec, self.setup.target.context).split(self.spec.seed)
 
     def reference(self) -> list[Answer]:
-        return REFERENCE.validate_json(Blobs(self.settings).path(self.baseline.reference_blob).read_bytes())
+        if self._reference is None:
+            with self.lease.db.read() as session:
+                self._reference = REFERENCE.validate_json(read_blob(session, self.baseline.reference_blob))
+        return self._reference
 
     def left_s(self) -> float:
         return self.spec.budget - self._spent_s - (time.monotonic() - self._ticked)
@@ -77,8 +88,13 @@ class Job:
         return self.left_s() + (OVERRUN - 1) * self.spec.budget
 
     def say(self, activity: str) -> None:
-        with self.write() as (_, run):
-            run.activity = activity
+        """A measurement goes on while the database is away."""
+        with suppress(*UNAVAILABLE), self.lease.write() as session:
+            self._tick(session).activity = activity
+
+    def renew(self) -> None:
+        with self.lease.write() as session:
+            self._tick(session)
 
     def announce(self, message: str) -> None:
         with self.write() as (session, run):
@@ -87,15 +103,19 @@ class Job:
     @contextmanager
     def write(self) -> Iterator[tuple[Session, Run]]:
         """A transaction that counts only while the lease is ours, and renews it."""
+        self.lease.db.wait_until_up(_DATABASE_PATIENCE_S)
         with self.lease.write() as session:
             yield session, self._tick(session)
 
     @contextmanager
     def finish(self) -> Iterator[tuple[Session, Run]]:
         """The job's last transaction. Its result and the step after it are stored together or not at all."""
+        self.lease.db.wait_until_up(_DATABASE_PATIENCE_S)
         with self.lease.finish() as session:
-            yield session, self._tick(session)
-            if self.lease.kind != "advance":
+            yield session, (run := self._tick(session))
+            session.flush()
+            run.standing = document(standing(RunState.load(session, run.id)))
+            if self.lease.kind != "advance" and run.phase not in ENDED:
                 enqueue(session, self.lease.run_id, "advance", self.lease.job_id)
 
     def _tick(self, session: Session) -> Run:
@@ -110,4 +130,4 @@ class Job:
 
 
 def add_event(session: Session, run: Run, message: str) -> None:
-    session.add(Event(run_id=run.id, message=message))
+    session.add(Event(run_id=run.id, message=redact(message)))

@@ -5,15 +5,16 @@ from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, undefer_group
 
 from deployer.recipe import Models, Recipe
 from profiler.diagnosis import Diagnosis
 from profiler.sample import Sample
 from profiler.slo import Slo
 from search_space.candidate import Candidate
-from search_space.engines.base import FailureClass, Target
+from search_space.engines.base import FailureClass, Server, Target
 from store.tables import Document, Run, Trial
+from tuner.errors import NotFoundError
 from tuner.report import Gain, GateResult, Outcome, TrialStatus
 from tuner.spec import TuneSpec
 
@@ -30,7 +31,11 @@ class Setup(Record):
     """One for each build that competes. The first is stock's."""
     stock: Recipe
     incumbent: Candidate
-    commands: dict[Arm, str]
+    servers: list[Server]
+    """The incumbent's."""
+    hardware: str
+    serving: str | None
+    """The deployment that was the incumbent when the run began."""
     held: tuple[str, ...]
     """Knobs whose effect this traffic cannot show. They stay as the incumbent has them."""
     turns_per_task: float
@@ -98,10 +103,18 @@ class Baseline(Record):
     unloaded: Sample
     reading: Reading
     noisy: bool
-    reference_blob: str
+    reference_blob: str = ""
     noise_floor: GateResult
     diagnosis: Diagnosis
     schedule: Schedule
+
+
+class Survey(Record):
+    """Stock on one kind of hardware, or why it could not be measured there."""
+
+    setup: Setup | None = None
+    baseline: Baseline | None = None
+    error: str = ""
 
 
 class TrialResult(Record):
@@ -113,8 +126,9 @@ class TrialResult(Record):
     reading: Reading | None = None
     gate: GateResult | None = None
     failure: FailureClass | None = None
-    command: str = ""
+    servers: list[Server] = []
     launch_s: float = 0.0
+    worker: str | None = None
     noisy: bool = False
     duration_s: float = 0.0
 
@@ -167,14 +181,15 @@ class RunState:
     models: Models
     setup: Setup | None
     baseline: Baseline | None
+    surveys: dict[str, Survey]
     trials: list[Tried]
     confirmation: Confirmation | None
     verdict: Verdict | None
 
     @classmethod
     def load(cls, session: Session, run_id: str) -> Self:
-        if (run := session.get(Run, run_id)) is None:
-            raise LookupError(f"there is no run {run_id!r}")
+        if (run := session.get(Run, run_id, options=[undefer_group("large")])) is None:
+            raise NotFoundError(f"There is no run {run_id!r}.")
         trials = session.scalars(select(Trial).filter_by(run_id=run_id).order_by(Trial.number))
         return cls(
             row=run,
@@ -182,6 +197,7 @@ class RunState:
             models=Models.model_validate(run.pinned_model),
             setup=_read(Setup, run.setup),
             baseline=_read(Baseline, run.baseline),
+            surveys={name: Survey.model_validate(own) for name, own in (run.surveys or {}).items()},
             trials=[
                 Tried(t.number, Candidate.model_validate(t.candidate), _read(TrialResult, t.result))
                 for t in trials

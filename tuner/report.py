@@ -70,6 +70,7 @@ class TrialView(View):
     gates: list[GateResult] = []
     noisy: bool = False
     duration_s: float | None = None
+    worker: str | None = None
 
 
 class Failure(View):
@@ -81,6 +82,8 @@ class Failure(View):
 class Progress(View):
     id: str
     endpoint: str
+    created_at: float
+    """Unix time."""
     phase: Phase
     activity: str
     """What it does or waits for now."""
@@ -93,18 +96,19 @@ class Progress(View):
     best: TrialView | None
     """The search's leader. Its value is biased upward and is no result."""
     outcome: Outcome | None
+    gain: Gain | None
+    gain_over_stock: Gain | None
     failure: Failure | None
 
 
 class Report(Progress):
     model: str
+    hardware: str | None
     slo: list[str]
     reason: str | None
     """Why the run ended with this outcome."""
-    gain: Gain | None
-    gain_over_stock: Gain | None
     winner: Configuration | None
-    """What serves after the run: the finalist if it was promoted, else the incumbent."""
+    """The finalist if it was promoted or recommended, else the incumbent."""
     incumbent: Configuration | None
     finalist: Configuration | None
     changes: list[Change]

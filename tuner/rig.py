@@ -11,9 +11,9 @@ from typing import Generic, TypeVar
 
 from filelock import Timeout
 
-from deployer.launch import as_shell
 from deployer.processes import StartupError, device_lock, free_port
 from deployer.recipe import Recipe
+from deployer.secrets import redact
 from profiler.meters import Meters
 from profiler.replay.client import Client, ServerError
 from profiler.replay.fillers import OutOfTextError
@@ -25,7 +25,7 @@ from profiler.replay.script import Script
 from profiler.sample import Sample, summarize
 from search_space.candidate import Candidate
 from search_space.engines import get_engine
-from search_space.engines.base import FailureClass
+from search_space.engines.base import FailureClass, Server
 from search_space.hardware import Device
 from store.settings import Settings
 
@@ -43,7 +43,7 @@ class EngineError(Exception):
         # A Python engine's last error only says that its core failed; the cause is in an earlier one.
         raised = list(dict.fromkeys(re.findall(r"\b[A-Z]\w*(?:Error|Exception): .*", log)))
         shown = [line[:400] for line in (raised or errors or lines)[-4:]]
-        super().__init__("\n".join([f"{what} ({kind.replace('_', ' ')})", *shown]))
+        super().__init__(redact("\n".join([f"{what} ({kind.replace('_', ' ')})", *shown])))
         self.kind = kind
 
 
@@ -74,9 +74,10 @@ class Rig:
     def recipe(self, candidate: Candidate) -> Recipe:
         return self.stock.model_copy(update={"candidate": candidate})
 
-    def command(self, candidate: Candidate) -> str:
+    def servers(self, candidate: Candidate) -> list[Server]:
+        """As users are shown them."""
         launch = self.recipe(candidate).launch(self.settings, port=SHOWN_PORT, report=self.say, to_show=True)
-        return as_shell(launch.servers)
+        return launch.servers
 
     @contextlib.asynccontextmanager
     async def holding_device(self) -> AsyncIterator[None]:

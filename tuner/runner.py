@@ -3,86 +3,107 @@
 import asyncio
 import contextlib
 import logging
-import os
-import socket
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 
-from sqlalchemy import select
-from sqlalchemy.exc import OperationalError
-
+from deployer.installs import get_build
+from deployer.secrets import redact
 from profiler.replay.fillers import OutOfTextError
 from search_space.errors import BadInputError, SetupError
-from search_space.hardware import detect_device
-from store import tables
-from store.database import Database
-from store.jobs import LeaseLost, claim
-from store.settings import Settings
-from tuner.job import Job, add_event
-from tuner.records import Setup, TrialResult, document
+from store.database import UNAVAILABLE
+from store.home import disk_problem
+from store.jobs import LeaseLost
+from tuner.ending import end_run
+from tuner.fleet import BOOKKEEPING, Needs
+from tuner.job import Job
+from tuner.presence import Presence
+from tuner.records import TrialResult, document
 from tuner.report import Failure
 from tuner.rig import EngineError
-from tuner.steps import advance, baseline, confirm, deploy, prepare, trial
+from tuner.steps import advance, baseline, confirm, deploy, prepare, survey, trial
 
 STEPS: dict[str, Callable[[Job], Awaitable[None]]] = {
     "advance": advance.advance,
     "prepare": prepare.prepare,
     "baseline": baseline.baseline,
+    "survey": survey.survey,
     "trial": trial.trial,
     "confirm": confirm.confirm,
     "deploy": deploy.deploy,
 }
-_MEASURING = ("baseline", "trial", "confirm")
-_MOST_DEATHS = 3
+_ON_THE_RUNS_DEVICE = ("baseline", "trial", "confirm")
+MOST_DEATHS = 10
+"""A job that kills its worker must not do so for ever, and one that is merely unlucky must not be blamed."""
 
 log = logging.getLogger(__name__)
 
 
-def run_job(db: Database, settings: Settings, job_id: str) -> None:
-    """Does nothing if the job is done, taken, or needs a device that is."""
-    holder = f"{socket.gethostname()}:{os.getpid()}"
-    lease = claim(db, job_id, holder=holder, device=_device_for(db, job_id), lease_s=settings.lease_s)
-    if lease is None:
-        return
-    try:
-        job = Job(lease, settings)
+def run_next_job(presence: Presence) -> bool:
+    """False if there is none for this worker."""
+    with presence.working:
+        if (lease := presence.take_job()) is None:
+            return False
+        named = {"run": lease.run_id, "job": lease.kind, "subject": lease.subject}
+        log.info("took a job", extra=named)
         try:
-            asyncio.run(_work(job))
-        except (LeaseLost, OperationalError):
-            raise
-        except Exception as error:
+            _run(Job(lease, presence.settings), presence)
+        except (LeaseLost, asyncio.CancelledError):
+            log.info("gave up a job", extra=named)
+        finally:
+            lease.release()
+        return True
+
+
+def _run(job: Job, presence: Presence) -> None:
+    try:
+        asyncio.run(_work(job, presence))
+    except (LeaseLost, *UNAVAILABLE):
+        raise
+    except Exception as error:
+        if job.lease.kind not in BOOKKEEPING and (problem := disk_problem(job.settings)):
+            log.warning("handing a job back, since %s", problem)
+        else:
             _fail(job, error)
-    except (LeaseLost, asyncio.CancelledError):
-        log.info("gave up the %s job %s", lease.kind, job_id)
-    finally:
-        lease.release()
 
 
-def _device_for(db: Database, job_id: str) -> str | None:
-    with db.read() as session:
-        measuring = select(tables.Run.setup).join(tables.Job).where(tables.Job.kind.in_(_MEASURING))
-        setup = session.scalar(measuring.where(tables.Job.id == job_id))
-    return detect_device(Setup.model_validate(setup).target.build.accelerator).id if setup else None
-
-
-async def _work(job: Job) -> None:
+async def _work(job: Job, presence: Presence) -> None:
     kind = job.lease.kind
-    if job.lease.expiries >= _MOST_DEATHS:
+    if job.lease.expiries >= MOST_DEATHS and kind not in BOOKKEEPING:
         reason = f"its worker died {job.lease.expiries} times, perhaps for lack of memory"
-        if kind == "trial":
-            return trial.record(job, TrialResult(status="crashed", reason=reason))
-        if kind in _MEASURING:
+        if kind != "trial":
             raise SetupError(f"the {kind} step was given up: {reason}")
-    with _heartbeat(job):
+        trial.record(job, TrialResult(status="crashed", reason=reason))
+        return
+    with _heartbeat(job, presence):
+        if kind not in _ON_THE_RUNS_DEVICE:
+            await STEPS[kind](job)
+            if kind not in BOOKKEEPING:
+                presence.find_builds()  # It may have installed one.
+            return
         job.clock_runs = False
-        async with job.rig.holding_device() if kind in _MEASURING else contextlib.nullcontext():
-            job.clock_runs = True
-            return await STEPS[kind](job)
+        if _has_the_runs_builds(job, presence):
+            async with job.rig.holding_device():
+                job.clock_runs = True
+                await STEPS[kind](job)
+
+
+def _has_the_runs_builds(job: Job, presence: Presence) -> bool:
+    """What was announced may be out of date, and what is installed on demand may be another version."""
+    needs = Needs.model_validate(job.state.row.needs)
+    try:
+        presence.builds |= {
+            name: get_build(name, job.settings, job.say).build.version for name in needs.builds
+        }
+    except (BadInputError, SetupError):
+        presence.find_builds()
+        if needs.unmet(presence.offer()) is None:
+            raise
+    return needs.unmet(presence.offer()) is None
 
 
 @contextlib.contextmanager
-def _heartbeat(job: Job) -> Iterator[None]:
+def _heartbeat(job: Job, presence: Presence) -> Iterator[None]:
     """Renews the lease from a thread, since installs block the event loop. Losing it cancels the step."""
     loop, task, done = asyncio.get_running_loop(), asyncio.current_task(), threading.Event()
     assert task is not None
@@ -90,13 +111,18 @@ def _heartbeat(job: Job) -> Iterator[None]:
     def beat() -> None:
         while not done.wait(job.settings.lease_s / 5):
             try:
-                with job.write():
-                    pass
+                job.renew()
+                must_stop = bool(
+                    job.lease.kind not in BOOKKEEPING and presence.offer().unavailable(time.time())
+                )
             except LeaseLost:
+                must_stop = True
+            except UNAVAILABLE as error:
+                log.warning("could not renew the lease: %s", error)
+                continue
+            if must_stop:
                 loop.call_soon_threadsafe(task.cancel)
                 return
-            except OperationalError:
-                log.exception("could not renew the lease")
 
     thread = threading.Thread(target=beat, daemon=True)
     thread.start()
@@ -112,11 +138,12 @@ def _fail(job: Job, error: Exception) -> None:
     if not isinstance(error, BadInputError | SetupError | EngineError | OutOfTextError):
         log.exception("the %s job %s failed", job.lease.kind, job.lease.job_id)
         message = f"internal error in the {job.lease.kind} step: {error!r}; the worker's log has the details"
+    if job.lease.kind == "survey":
+        return survey.record(job, None, redact(message))
     bad_flag = isinstance(error, EngineError) and error.kind == "bad_flag" and bool(job.spec.baseline)
     failure = Failure(
-        message=message, bad_input=bad_flag or isinstance(error, BadInputError | OutOfTextError)
+        message=redact(message), bad_input=bad_flag or isinstance(error, BadInputError | OutOfTextError)
     )
     with job.finish() as (session, run):
-        run.phase, run.activity, run.finished_at = "failed", "", time.time()
         run.failure = document(failure)
-        add_event(session, run, "The run failed.")
+        return end_run(session, run, "failed", "The run failed.")

@@ -1,5 +1,6 @@
 """A run's traffic, ready to replay."""
 
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -7,22 +8,23 @@ from profiler.replay.script import Script, Shaping, write_script
 from profiler.traffic.grouping import to_workload
 from profiler.traffic.reading import read_traffic
 from profiler.traffic.table import Traffic
-from store.blobs import Blobs
+from store.blobs import read_blob
 from store.database import Database
-from store.settings import Settings
 from store.tables import StoredTraffic
 from tuner.spec import TuneSpec
 
 
-def load_script(db: Database, settings: Settings, spec: TuneSpec, context: int | None) -> Script:
-    blobs = Blobs(settings)
-    with db.read() as session:
-        path = blobs.path(session.get_one(StoredTraffic, spec.traffic).blob) if spec.traffic else None
-    text = blobs.path(spec.text).read_text(encoding="utf-8-sig") if spec.text else None
-    return _script(path, Shaping(spec.shrink, spec.max_wait, context, spec.prefix_hit_ratio, text))
+def load_script(db: Database, spec: TuneSpec, context: int | None) -> Script:
+    return _script(
+        db, spec.traffic, spec.text, Shaping(spec.shrink, spec.max_wait, context, spec.prefix_hit_ratio)
+    )
 
 
 @lru_cache(maxsize=2)
-def _script(path: Path | None, shaping: Shaping) -> Script:
-    traffic = Traffic.load(path) if path else read_traffic([Path("chat")])
-    return write_script(to_workload(traffic), shaping)
+def _script(db: Database, traffic_id: str | None, text_id: str | None, shaping: Shaping) -> Script:
+    """Kept in memory alone, so that a worker's disk never holds the text."""
+    with db.read() as session:
+        saved = read_blob(session, session.get_one(StoredTraffic, traffic_id).blob) if traffic_id else None
+        text = read_blob(session, text_id).decode("utf-8-sig", errors="replace") if text_id else None
+    traffic = Traffic.load(saved) if saved else read_traffic([Path("chat")])
+    return write_script(to_workload(traffic), replace(shaping, text=text))

@@ -10,15 +10,29 @@ from search_space.features import ToolParser
 from search_space.overrides import Overrides
 
 Objective = Literal["throughput", "latency", "cost"]
+Policy = Literal["automatic", "approval", "recommend"]
+Url = Annotated[str, Field(min_length=1, max_length=2000)]
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$"
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 ModelName = Annotated[str, Field(min_length=1, max_length=4096)]
+_EXAMPLE: dict[str, Any] = {
+    "name": "chat",
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "slo": {"ttft_p95": "2s", "tpot_p95": "100ms"},
+    "budget": 1200,
+}
 
 
 class TuneSpec(BaseModel):
     """Durations are seconds, or text such as `30m`."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        json_schema_extra={"examples": [_EXAMPLE]},
+    )
 
     name: Name
     """The endpoint's name, which clients send as `model`."""
@@ -44,13 +58,21 @@ class TuneSpec(BaseModel):
     """The model's format of tool calls. By default its family's, if the traffic offers tools."""
     images: int | None = Field(default=None, ge=0, le=1000)
     """The most images in one prompt. By default as in the traffic."""
+    hardware: str | None = Field(default=None, min_length=1, max_length=100)
+    """The kind of worker. By default the one that serves now; at first any, or for `cost` the cheapest."""
+    policy: Policy = "automatic"
+    """A proved winner goes live at once, waits for approval, or is only recommended and never served."""
+    webhooks: tuple[Url, ...] = Field(default=(), max_length=10)
+    """Told of finished runs, promotions, rollbacks and drift."""
+    fallback_url: Url | None = None
+    """An OpenAI-compatible server that answers while the endpoint has no engine."""
     budget: Seconds = Field(default=1800.0, ge=10, le=7 * 86400)
     """Time for measuring. Installs and model downloads are not counted."""
     baseline: str | None = Field(default=None, max_length=4096)
     """The engine flags that you run today."""
     draft_model: str | None = Field(default=None, max_length=4096)
     """A small model with the same tokenizer, to try for speculation."""
-    context: int | None = Field(default=None, ge=64)
+    context: int | None = Field(default=None, ge=64, le=2**24)
     """The context length that a request must be able to use. The model's own by default."""
     shrink: int = Field(default=1, ge=1, le=4096)
     """Divide the lengths of traffic without text by this."""
@@ -62,7 +84,7 @@ class TuneSpec(BaseModel):
     """Waits between turns are capped at this."""
     window: Seconds | None = Field(default=None, ge=0.2)
     """The timed length of one replay. By default it follows from the budget."""
-    max_trials: int | None = Field(default=None, ge=0)
+    max_trials: int | None = Field(default=None, ge=0, le=10**6)
     pairs: int | None = Field(default=None, ge=3, le=50)
     """Pairs of launches in the confirmation: five by default, fewer if the budget cannot hold five."""
     min_gain: float = Field(default=0.03, ge=0, le=10)

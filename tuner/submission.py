@@ -1,28 +1,37 @@
-"""Starting, resuming and cancelling runs."""
+"""Creating, changing and deleting endpoints; starting, resuming and cancelling runs."""
 
-import time
+import hashlib
+import json
 from dataclasses import dataclass
-from functools import partial
 
-from sqlalchemy import select
+from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from deployer.models import pin_model
+from deployer.history import Happening, record
+from deployer.models import PinnedModel, pin_model
 from deployer.recipe import Models
 from search_space.errors import BadInputError
-from store.blobs import Blobs
-from store.database import Database
-from store.jobs import cancel_jobs, enqueue
+from store.blobs import delete_unused, keep_blobs
+from store.database import Database, insert_new, lock
+from store.jobs import enqueue
 from store.settings import Settings
-from store.tables import Endpoint, Event, Run, StoredTraffic
+from store.tables import Blob, BlobUse, Endpoint, IdempotencyKey, Push, Run, StoredTraffic
+from tuner.allowances import check_flags, is_allowed_path, is_allowed_url
+from tuner.ending import end_run
+from tuner.errors import ConflictError, NotFoundError
+from tuner.fleet import Needs
 from tuner.own_flags import own_flags
 from tuner.records import document
 from tuner.report import ENDED
+from tuner.rollout import current_deployment, locked_endpoint
 from tuner.spec import TuneSpec
 
 
-class ConflictError(Exception):
-    """The endpoint is in the middle of a run that was asked for differently."""
+@dataclass(frozen=True)
+class Caller:
+    actor: str
+    trusted: bool
+    """It has this machine's files anyway, so it may name any path and any flag."""
 
 
 @dataclass(frozen=True)
@@ -31,58 +40,16 @@ class Submission:
     resumed: bool
 
 
-def check(spec: TuneSpec, settings: Settings) -> None:
-    """Finds what is wrong with a request without installing anything."""
-    own_flags(spec)
-    _pin(spec, settings, allow_local=True)
+def check(spec: TuneSpec, settings: Settings, *, trusted: bool) -> Models:
+    """Finds what is wrong with a request without installing anything, and pins its models."""
+    for flags in own_flags(spec).values():
+        check_flags(flags.candidate.fixed_flags, settings, trusted=trusted)
 
-
-def submit(
-    db: Database, settings: Settings, spec: TuneSpec, *, trusted: bool, replace: bool = False
-) -> Submission:
-    """`trusted` callers have this machine's files anyway, so they may name paths and any flag."""
-    fixed_flags = [word for flags in own_flags(spec).values() for word in flags.candidate.fixed_flags]
-    if fixed_flags and not trusted:
-        raise BadInputError(
-            f"baseline: {fixed_flags[0]} is no knob, and only the service's own machine may pass it"
+    def pin(text: str, adapter: bool = False) -> PinnedModel:
+        return pin_model(
+            text, settings, allow_local=trusted or is_allowed_path(text.strip(), settings), adapter=adapter
         )
-    _check_uploads(db, settings, spec)
-    models = _pin(spec, settings, allow_local=trusted)
-    with db.write() as session:
-        unfinished = select(Run).where(Run.endpoint == spec.name, Run.phase.not_in(ENDED))
-        if run := session.scalars(unfinished).first():
-            if TuneSpec.model_validate(run.spec) == spec:
-                return Submission(run.id, resumed=True)
-            if not replace:
-                raise ConflictError(
-                    f"{spec.name} is being tuned with other settings; cancel run {run.id} first"
-                )
-            _cancel(session, run)
-        session.merge(Endpoint(name=spec.name, spec=document(spec)))
-        session.flush()
-        run = Run(endpoint=spec.name, spec=document(spec), pinned_model=document(models))
-        session.add(run)
-        session.flush()
-        enqueue(session, run.id, "advance")
-        return Submission(run.id, resumed=False)
 
-
-def cancel(db: Database, run_id: str) -> None:
-    with db.write() as session:
-        if (run := session.get(Run, run_id)) is None:
-            raise LookupError(f"there is no run {run_id!r}")
-        if run.phase not in ENDED:
-            _cancel(session, run)
-
-
-def _cancel(session: Session, run: Run) -> None:
-    cancel_jobs(session, run.id)
-    run.phase, run.activity, run.finished_at = "cancelled", "", time.time()
-    session.add(Event(run_id=run.id, message="The run was cancelled."))
-
-
-def _pin(spec: TuneSpec, settings: Settings, *, allow_local: bool) -> Models:
-    pin = partial(pin_model, settings=settings, allow_local=allow_local)
     return Models(
         model=pin(spec.model),
         draft=pin(spec.draft_model) if spec.draft_model else None,
@@ -91,14 +58,137 @@ def _pin(spec: TuneSpec, settings: Settings, *, allow_local: bool) -> Models:
     )
 
 
-def _check_uploads(db: Database, settings: Settings, spec: TuneSpec) -> None:
+def submit(
+    db: Database,
+    settings: Settings,
+    spec: TuneSpec,
+    caller: Caller,
+    *,
+    replace: bool = False,
+    key: str | None = None,
+) -> Submission:
+    """A `key` that was used for the same request gives that request's run, even if it has ended."""
     with db.read() as session:
-        if spec.traffic and session.get(StoredTraffic, spec.traffic) is None:
-            raise BadInputError(f"no traffic has the id {spec.traffic!r}; upload it to /api/v1/traffic first")
-    try:
-        if spec.text and not Blobs(settings).path(spec.text).read_text(encoding="utf-8-sig").strip():
-            raise BadInputError("the text is empty")
-    except (OSError, ValueError) as error:
-        raise BadInputError(
-            f"{spec.text!r} is not the id of a text; upload one to /api/v1/texts first"
-        ) from error
+        if earlier := _run_of_key(session, key, spec):
+            return Submission(earlier, resumed=True)
+    _check_urls(spec, settings)
+    models = check(spec, settings, trusted=caller.trusted)
+    with db.write() as session:
+        if insert_new(session, Endpoint, name=spec.name, spec=document(spec)):
+            record(session, spec.name, Happening(action="created", actor=caller.actor))
+        endpoint = locked_endpoint(session, spec.name)
+        if earlier := _run_of_key(session, key, spec):
+            return Submission(earlier, resumed=True)
+        run = _resumable(session, spec, caller, replace)
+        resumed, run = run is not None, run or _new_run(session, spec, models)
+        _set_spec(session, endpoint, spec, caller)
+        if key and not insert_new(
+            session, IdempotencyKey, key=key, fingerprint=_fingerprint(spec), run_id=run.id
+        ):
+            raise ConflictError("another request has just used this Idempotency-Key")
+        return Submission(run.id, resumed)
+
+
+def change(db: Database, settings: Settings, old: TuneSpec, new: TuneSpec, caller: Caller) -> None:
+    """It holds from the next run on. What was granted before need not be allowed again."""
+    _check_urls(new, settings)
+    granted = ("model", "draft_model", "checkpoints", "adapters", "baseline", "engine", "context")
+    if any(getattr(old, name) != getattr(new, name) for name in granted):
+        check(new, settings, trusted=caller.trusted)
+    with db.write() as session:
+        if TuneSpec.model_validate((endpoint := locked_endpoint(session, old.name)).spec) != old:
+            raise ConflictError(f"{old.name} was changed meanwhile; try again")
+        _set_spec(session, endpoint, new, caller)
+
+
+def cancel(db: Database, run_id: str, actor: str) -> None:
+    with db.write() as session:
+        if (run := lock(session, Run, run_id)) is None:
+            raise NotFoundError(f"There is no run {run_id!r}.")
+        if run.phase not in ENDED:
+            end_run(session, run, "cancelled", "The run was cancelled.", actor)
+
+
+def delete_endpoint(db: Database, name: str) -> None:
+    """With its runs, its pushed traffic, and the uploads that no other endpoint uses."""
+    with db.write() as session:
+        locked_endpoint(session, name)
+        session.scalars(
+            select(Run.id).where(Run.endpoint == name, Run.phase.not_in(ENDED)).with_for_update()
+        ).all()
+        digests = session.scalars(select(BlobUse.digest).filter_by(endpoint=name).distinct()).all()
+        session.execute(delete(Endpoint).filter_by(name=name))
+        session.execute(delete(Push).filter_by(stream=name))
+        delete_unused(session, Blob.digest.in_(digests))
+    db.scrub()
+
+
+def _resumable(session: Session, spec: TuneSpec, caller: Caller, replace: bool) -> Run | None:
+    unfinished = select(Run).where(Run.endpoint == spec.name, Run.phase.not_in(ENDED))
+    run = session.scalars(unfinished.with_for_update(key_share=True)).first()
+    if run is None or TuneSpec.model_validate(run.spec) == spec:
+        return run
+    if not replace:
+        raise ConflictError(f"{spec.name} is being tuned with other settings; cancel run {run.id} first")
+    end_run(session, run, "cancelled", "The run was cancelled.", caller.actor)
+    return None
+
+
+def _new_run(session: Session, spec: TuneSpec, models: Models) -> Run:
+    serving = current_deployment(session, spec.name)
+    needs = Needs(
+        hardware=spec.hardware
+        or (session.get_one(Run, serving.run_id).needs.get("hardware") if serving else None),
+        builds=dict.fromkeys(spec.engines),
+        priced=spec.goal == "cost",
+        paths=tuple(dict.fromkeys(own.location for own in models.all if own.is_local)),
+    )
+    run = Run(endpoint=spec.name, spec=document(spec), pinned_model=document(models), needs=document(needs))
+    session.add(run)
+    session.flush()
+    keep_blobs(session, _uploads(session, spec), spec.name, run.id)
+    enqueue(session, run.id, "advance")
+    return run
+
+
+def _set_spec(session: Session, endpoint: Endpoint, spec: TuneSpec, caller: Caller) -> None:
+    if changed := [name for name, value in document(spec).items() if endpoint.spec.get(name) != value]:
+        record(session, spec.name, Happening(action="changed", actor=caller.actor, reason=", ".join(changed)))
+    endpoint.spec = document(spec)
+    session.execute(delete(BlobUse).filter_by(endpoint=spec.name, run_id=None))
+    keep_blobs(session, _uploads(session, spec), spec.name, None)
+
+
+def _uploads(session: Session, spec: TuneSpec) -> list[str]:
+    digests = []
+    if spec.traffic:
+        if (traffic := session.get(StoredTraffic, spec.traffic)) is None:
+            raise BadInputError(
+                f"no traffic has the id {spec.traffic[:80]!r}; upload it to /api/v1/traffic first"
+            )
+        digests.append(traffic.blob)
+    if spec.text:
+        if session.get(Blob, spec.text) is None:
+            raise BadInputError(f"no text has the id {spec.text[:80]!r}; upload it to /api/v1/texts first")
+        digests.append(spec.text)
+    return digests
+
+
+def _check_urls(spec: TuneSpec, settings: Settings) -> None:
+    for field, urls in (("webhooks", spec.webhooks), ("fallback_url", filter(None, [spec.fallback_url]))):
+        if not all(is_allowed_url(url, settings) for url in urls):
+            raise BadInputError(f"{field}: the URL is not under one of the service's TRIMTAB_ALLOWED_URLS")
+    if spec.webhooks and not settings.webhook_secret:
+        raise BadInputError("webhooks: the service has no TRIMTAB_WEBHOOK_SECRET to sign them with")
+
+
+def _run_of_key(session: Session, key: str | None, spec: TuneSpec) -> str | None:
+    if not key or (used := session.get(IdempotencyKey, key)) is None:
+        return None
+    if used.fingerprint != _fingerprint(spec):
+        raise BadInputError("this Idempotency-Key was used for another request")
+    return used.run_id
+
+
+def _fingerprint(spec: TuneSpec) -> str:
+    return hashlib.sha256(json.dumps(document(spec), sort_keys=True).encode()).hexdigest()

@@ -1,5 +1,6 @@
-"""All of the Celery code. A message only wakes a worker; the job's lease decides who runs it."""
+"""All of the Celery code. A message only wakes a worker, which then takes jobs until none is left for it."""
 
+import logging
 import os
 import signal
 import sqlite3
@@ -9,45 +10,66 @@ from functools import cache
 
 from celery import Celery, signals
 
-from store.database import Database
+from store.database import UNAVAILABLE, Database
 from store.home import create_home
-from store.jobs import due_for_waking
 from store.settings import Settings
 
-RUN_JOB = "trimtab.run_job"
-_WAKE_AGAIN_S = 5.0
+WAKE = "trimtab.wake"
+_MESSAGE_LIFE_S = 20.0
+
+log = logging.getLogger(__name__)
 
 
-def wake_due(db: Database, settings: Settings) -> None:
-    """Sends a message for every job that waits. It is sent again until someone claims the job."""
-    for job_id in due_for_waking(db, again_after_s=_WAKE_AGAIN_S):
-        _celery(_broker_url(settings)).send_task(RUN_JOB, args=[job_id], expires=4 * _WAKE_AGAIN_S)
+def wake(settings: Settings, worker_id: str) -> None:
+    """Sent once. The sweep sends another while the work still waits."""
+    _celery(_broker_url(settings)).send_task(
+        WAKE, queue=_queue(worker_id), expires=_MESSAGE_LIFE_S, retry=False
+    )
+
+
+def check_broker(settings: Settings) -> None:
+    with _celery(_broker_url(settings)).connection_for_write() as connection:
+        connection.ensure_connection(max_retries=0, timeout=5)
 
 
 def work(settings: Settings) -> None:
     """Runs jobs, one at a time, until the process is told to end."""
-    from tuner.runner import run_job  # The API only sends, and is spared the import of Optuna.
+    # The API only sends, and is spared the import of Optuna.
+    from tuner.presence import Presence
+    from tuner.runner import run_next_job
 
-    db, app = Database(settings), _celery(_broker_url(settings))
+    presence, app = Presence(Database(settings), settings), _celery(_broker_url(settings))
 
-    def run_and_wake(job_id: str) -> None:
+    def take_jobs() -> None:
         try:
-            run_job(db, settings, job_id)
+            while run_next_job(presence):
+                pass
+        except UNAVAILABLE as error:
+            log.warning("the database fails, so the work waits: %s", error)
         except SystemExit:  # The job is handed back by now. Celery would take this for a failed task.
+            presence.leave()
             os._exit(0)
         _prune_delivered(settings)
-        wake_due(db, settings)
 
     def end_at_once(**_: object) -> None:
         # Celery would let the task finish first, and a confirmation takes minutes.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: sys.exit(0))
 
-    app.task(name=RUN_JOB)(run_and_wake)
+    presence.start()
+    app.task(name=WAKE)(take_jobs)
     signals.worker_ready.connect(end_at_once, weak=False)
+    signals.setup_logging.connect(lambda **_: None, weak=False)  # Logging is set up already.
     # In the solo pool a trial's engine hangs on this very process, and dies with it.
     quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat"]
-    app.worker_main(["--quiet", "worker", "--pool=solo", "--loglevel=WARNING", *quiet])
+    try:
+        app.worker_main(["--quiet", "worker", "--pool=solo", f"--queues={_queue(presence.id)}", *quiet])
+    finally:
+        presence.leave()
+
+
+def _queue(worker_id: str) -> str:
+    return f"trimtab.{worker_id}"
 
 
 def _broker_url(settings: Settings) -> str:
@@ -65,7 +87,11 @@ def _celery(broker_url: str) -> Celery:
         worker_enable_remote_control=False,
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
+        broker_channel_error_retry=True,
     )
+    if not broker_url.startswith("sqla"):
+        limits = {"socket_connect_timeout": 5, "socket_timeout": 10, "socket_keepalive": True}
+        app.conf.broker_transport_options = {**limits, "max_retries": 0}
     return app
 
 

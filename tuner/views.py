@@ -1,92 +1,51 @@
-"""A run's stored state as the progress and the report that users see."""
+"""A run's stored state as the report that users see."""
 
 from collections.abc import Iterator
-from typing import cast
 
+from deployer.launch import as_shell
 from search_space.candidate import Candidate
+from search_space.engines.base import Server
 from store.database import Database
 from tuner.figures import baseline_figures, confirmed_figures
-from tuner.goals import GOALS, Goal
-from tuner.records import RunState, Tried
-from tuner.report import (
-    Change,
-    Configuration,
-    Failure,
-    Figure,
-    GateResult,
-    Phase,
-    Progress,
-    Report,
-    TrialView,
-)
-
-
-def progress(db: Database, run_id: str) -> Progress:
-    with db.read() as session:
-        return _progress(RunState.load(session, run_id))
+from tuner.records import RunState
+from tuner.report import Change, Configuration, Figure, GateResult, Report
+from tuner.standing import goal_of, progress, trial_view
 
 
 def report(db: Database, run_id: str) -> Report:
     with db.read() as session:
         state = RunState.load(session, run_id)
     setup, baseline, verdict = state.setup, state.baseline, state.verdict
-    incumbent = _configuration(setup.incumbent, setup.commands["incumbent"]) if setup else None
+    incumbent = _configuration(setup.incumbent, setup.servers) if setup else None
     trial = state.trial(state.confirmation.finalist) if state.confirmation else None
-    finalist = _configuration(trial.candidate, trial.result.command) if trial and trial.result else None
+    finalist = _configuration(trial.candidate, trial.result.servers) if trial and trial.result else None
     terms = (
         baseline.protocol.slo.terms
         if baseline
         else (f"{name} <= {limit}" for name, limit in state.spec.slo.items())
     )
     return Report(
-        **dict(_progress(state)),
+        **dict(progress(state.row)),
         model=state.models.model.label,
         slo=list(map(str, terms)),
         reason=verdict.reason if verdict else None,
-        gain=verdict.gain if verdict else None,
-        gain_over_stock=verdict.gain_over_stock if verdict else None,
-        winner=(finalist if verdict.outcome == "promoted" else incumbent) if verdict else None,
+        hardware=setup.hardware if setup else None,
+        winner=(finalist if verdict.outcome in ("promoted", "recommended") else incumbent)
+        if verdict
+        else None,
         incumbent=incumbent,
         finalist=finalist,
         changes=_changes(incumbent, finalist) if incumbent and finalist else [],
         figures=_figures(state),
         gates=list(_gates(state)),
         diagnosis=str(baseline.diagnosis) if baseline else None,
-        trials=[_trial(state, trial) for trial in state.trials],
+        trials=[trial_view(goal_of(state), trial) for trial in state.trials],
         notes=list(_notes(state)),
     )
 
 
-def _progress(state: RunState) -> Progress:
-    run, goal, leader = state.row, _goal(state), state.leader()
-    speed = state.baseline.reading.speed if state.baseline else None
-    return Progress(
-        id=run.id,
-        endpoint=run.endpoint,
-        phase=cast(Phase, run.phase),
-        activity=run.activity,
-        objective=state.spec.goal,
-        unit=GOALS[state.spec.goal].unit,
-        budget_s=state.spec.budget,
-        spent_s=run.spent_s,
-        trials_finished=sum(trial.result is not None for trial in state.trials),
-        incumbent_value=goal.value(speed) if goal and speed else None,
-        best=_trial(state, leader) if leader else None,
-        outcome=state.verdict.outcome if state.verdict else None,
-        failure=Failure.model_validate(run.failure) if run.failure else None,
-    )
-
-
-def _goal(state: RunState) -> Goal | None:
-    return (
-        GOALS[state.spec.goal](state.setup, state.baseline.protocol)
-        if state.setup and state.baseline
-        else None
-    )
-
-
-def _configuration(candidate: Candidate, command: str) -> Configuration:
-    return Configuration(engine=candidate.build, knobs=candidate.knobs, command=command)
+def _configuration(candidate: Candidate, servers: list[Server]) -> Configuration:
+    return Configuration(engine=candidate.build, knobs=candidate.knobs, command=as_shell(servers))
 
 
 def _changes(before: Configuration, after: Configuration) -> list[Change]:
@@ -98,27 +57,8 @@ def _changes(before: Configuration, after: Configuration) -> list[Change]:
     ]
 
 
-def _trial(state: RunState, trial: Tried) -> TrialView:
-    view = TrialView(
-        number=trial.number, engine=trial.candidate.build, knobs=trial.candidate.knobs, status="running"
-    )
-    if (result := trial.result) is None:
-        return view
-    goal, speed = _goal(state), result.reading.speed if result.reading else None
-    return view.model_copy(
-        update={
-            "status": result.status,
-            "value": goal.value(speed) if goal and speed else None,
-            "reason": result.reason,
-            "gates": [result.gate] if result.gate else [],
-            "noisy": result.noisy,
-            "duration_s": result.duration_s,
-        }
-    )
-
-
 def _figures(state: RunState) -> list[Figure]:
-    if not (goal := _goal(state)) or not state.baseline:
+    if not (goal := goal_of(state)) or not state.baseline:
         return []
     if state.confirmation and state.confirmation.rounds:
         return list(confirmed_figures(goal, state.confirmation.rounds))

@@ -1,7 +1,11 @@
 """The worker process: `python -P -m tuner.worker`."""
 
+import logging
+
+from deployer.logs import log_to
 from store.settings import Settings
 from tuner.tasks import work
 
 if __name__ == "__main__":
+    log_to(logging.StreamHandler())
     work(Settings())

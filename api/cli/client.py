@@ -1,17 +1,19 @@
 """The REST API, as the command line calls it."""
 
+import os
 import time
 from collections.abc import Iterator
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 from pydantic import ValidationError
 
 from api.errors import ServiceError
 from api.keys import bearer
-from api.schemas import TOKEN_HEADER, EndpointView, Problem, RunEvent, Submitted, Upload
+from api.schemas import ACTOR_HEADER, TOKEN_HEADER, EndpointView, Problem, RunEvent, Submitted, Upload
 from api.service.home import Home
 from deployer.access import is_loopback
 from search_space.errors import BadInputError
@@ -23,11 +25,11 @@ from tuner.spec import TuneSpec
 TIMEOUT = httpx.Timeout(600, connect=10)
 # A run's stream speaks every second, so a long silence is a dead connection.
 STREAM_TIMEOUT = httpx.Timeout(60, connect=10)
-RECONNECTS = 30
+RECONNECTS = 120
 
 
 class NameBusyError(BadInputError):
-    """The endpoint has an unfinished run with another spec."""
+    """The request does not fit the endpoint's state, such as an unfinished run with another spec."""
 
 
 def http_client(url: str, headers: dict[str, str]) -> httpx.Client:
@@ -40,7 +42,10 @@ class Client:
     def __init__(self, url: str, settings: Settings) -> None:
         self.url = url
         token = Home(settings.home).token_for(url)
-        self._http = http_client(url, bearer(settings.api_key) | ({TOKEN_HEADER: token} if token else {}))
+        actor = {ACTOR_HEADER: quote(os.environ.get("USER") or "command line", safe=" @")}
+        self._http = http_client(
+            url, bearer(settings.api_key) | actor | ({TOKEN_HEADER: token} if token else {})
+        )
 
     def close(self) -> None:
         self._http.close()
@@ -51,21 +56,21 @@ class Client:
         except httpx.TransportError:
             return False
 
-    def upload(self, route: str, path: Path) -> str:
-        with path.open("rb") as file:
-            return Upload.model_validate(self._call("POST", route, content=file)).id
+    def upload(self, route: str, source: Path) -> str:
+        with source.open("rb") as file:
+            return Upload.model_validate(self.call("POST", route, content=file)).id
 
     def submit(self, spec: TuneSpec, *, replace: bool) -> Submitted:
-        answer = self._call(
+        answer = self.call(
             "POST", "endpoints", json=spec.model_dump(mode="json"), params={"replace": replace}
         )
         return Submitted.model_validate(answer)
 
     def endpoint(self, name: str) -> EndpointView:
-        return EndpointView.model_validate(self._call("GET", f"endpoints/{name}"))
+        return EndpointView.model_validate(self.call("GET", path("endpoints", name)))
 
     def report(self, run_id: str) -> Report:
-        return Report.model_validate(self._call("GET", f"runs/{run_id}/report"))
+        return Report.model_validate(self.call("GET", path("runs", run_id, "report")))
 
     def follow(self, run_id: str, pause_s: float = 1.0) -> Iterator[RunEvent | Progress]:
         """Each event once, and progress every second, until the run ends. It outlasts a service's restart."""
@@ -79,15 +84,15 @@ class Client:
                         last_event = news.id
                     elif news.phase in ENDED:
                         return
-            except httpx.TransportError:
+            except (httpx.TransportError, ServiceError):
                 pass
             misses += 1
             time.sleep(pause_s)
         raise ServiceError(f"the service at {self.url} went away. The same command resumes the run.")
 
     def _stream(self, run_id: str, after: int) -> Iterator[RunEvent | Progress]:
-        path, headers = f"/api/v1/runs/{run_id}/events", {"Last-Event-ID": str(after)}
-        with self._http.stream("GET", path, headers=headers, timeout=STREAM_TIMEOUT) as response:
+        route, headers = f"/api/v1/runs/{run_id}/events", {"Last-Event-ID": str(after)}
+        with self._http.stream("GET", route, headers=headers, timeout=STREAM_TIMEOUT) as response:
             _raise_problem(response)
             kind = ""
             for line in _lines(response):
@@ -97,13 +102,29 @@ class Client:
                 elif field == b"data":
                     yield (RunEvent if kind == "message" else Progress).model_validate_json(value)
 
-    def _call(self, method: str, route: str, **options: Any) -> Any:
+    def items(self, route: str) -> Iterator[Any]:
+        """Of every page of a list."""
+        following: str | None = route
+        while following:
+            response = self.request("GET", following.removeprefix("/api/v1/"))
+            yield from response.json()
+            following = response.links.get("next", {}).get("url")
+
+    def call(self, method: str, route: str, **options: Any) -> Any:
+        return self.request(method, route, **options).json()
+
+    def request(self, method: str, route: str, **options: Any) -> httpx.Response:
         try:
             response = self._http.request(method, f"/api/v1/{route}", **options)
         except httpx.TransportError as error:
             raise ServiceError(f"cannot reach the service at {self.url}: {error}") from error
         _raise_problem(response)
-        return response.json()
+        return response
+
+
+def path(*parts: str) -> str:
+    """A user's word stays one segment, even if it is `..`."""
+    return "/".join(quote(part, safe="").replace(".", "%2E") or "%00" for part in parts)
 
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:

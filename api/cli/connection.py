@@ -23,21 +23,24 @@ class Connection:
 
 
 @contextmanager
-def connect(settings: Settings) -> Iterator[Connection]:
+def connect(settings: Settings, *, api_only: bool = False) -> Iterator[Connection]:
+    """With `api_only`, a service that has to be started runs no job and no engine."""
     with ExitStack() as stack:
         named = settings.url and checked_url(settings.url, called="TRIMTAB_URL")
-        url, embedded = (named, None) if named else _find_or_start(settings, stack)
+        url, embedded = (named, None) if named else _find_or_start(settings, stack, api_only)
         yield Connection(stack.enter_context(closing(Client(url, settings))), embedded)
 
 
-def _find_or_start(settings: Settings, stack: ExitStack) -> tuple[str, Keeper | None]:
+def _find_or_start(settings: Settings, stack: ExitStack, api_only: bool) -> tuple[str, Keeper | None]:
     """Only the home's lock tells whether a service runs; its holder may still be starting or stopping."""
-    from api.service.running import run_service
+    from api.service.running import CHILDREN, run_service
 
     deadline = time.monotonic() + STARTING_SERVICE_S
     while time.monotonic() < deadline:
         try:
-            service = stack.enter_context(run_service(settings, or_any_port=True))
+            service = stack.enter_context(
+                run_service(settings, or_any_port=True, children=() if api_only else CHILDREN)
+            )
         except HomeInUseError:
             if address := Home(settings.home).address():
                 with closing(Client(address.url, settings)) as client:

@@ -5,12 +5,13 @@ import sys
 
 import typer
 
-from api.cli import engines
+from api.cli import engines, manage, upkeep
 from api.cli.bench import bench
 from api.cli.demo import demo
+from api.cli.drift import drift
 from api.cli.plan import plan
 from api.cli.profile import profile
-from api.cli.serve import serve, worker
+from api.cli.serve import gateway, serve, worker
 from api.cli.terminal import say
 from api.cli.tune import tune
 from api.errors import ServiceError
@@ -31,8 +32,20 @@ app.command()(profile)
 app.command(context_settings={"allow_extra_args": True})(plan)
 app.command(context_settings={"allow_extra_args": True})(bench)
 app.add_typer(engines.app, name="engines")
-app.command()(serve)
-app.command()(worker)
+app.command("list")(manage.list_all)
+for command in (
+    *(
+        manage.show,
+        manage.history,
+        manage.cancel,
+        manage.promote,
+        manage.rollback,
+        manage.adopt,
+        manage.export,
+    ),
+    *(manage.delete, manage.workers, drift, serve, worker, gateway, upkeep.doctor, upkeep.gc),
+):
+    app.command()(command)
 
 
 def main() -> None:

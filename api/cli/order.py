@@ -33,6 +33,7 @@ class Order:
     traffic_model: str | None = None
     text: Path | None = None
     replace: bool = False
+    store_text: bool = True
 
 
 def make_spec(
@@ -91,7 +92,12 @@ def _option_name(location: Sequence[object]) -> str:
         return "options"
     if location[0] == "space":
         return " ".join(["--space", *map(str, location[1:3])])
-    special = {"model": "MODEL", "adapters": "--adapter", "checkpoints": "--checkpoint"}
+    special = {
+        "model": "MODEL",
+        "adapters": "--adapter",
+        "checkpoints": "--checkpoint",
+        "webhooks": "--webhook",
+    }
     return special.get(str(location[0])) or f"--{location[0]}".replace("_", "-")
 
 

@@ -32,7 +32,10 @@ _VERDICT_STYLES: dict[GateVerdict, str] = {
 def show_report(out: Console, report: Report) -> None:
     headline, style = _HEADLINES[report.outcome]
     out.print()
-    out.print(Text.assemble((headline, style), printable(f": {report.reason}" if report.reason else "")))
+    reason = report.failure.message if report.failure else report.reason or report.activity
+    if report.failure or not report.outcome:
+        headline, style = f"Run {report.id}, {report.phase}", "bold"
+    out.print(Text.assemble((headline, style), printable(f": {reason}" if reason else "")))
     print_table(out, _summary(report))
     _figures(out, report)
     changes = [(c.knob, knob_value(c.before), "->", knob_value(c.after)) for c in report.changes]
@@ -66,6 +69,7 @@ def _summary(report: Report) -> list[Cells]:
         rows.append(("Over stock", _gain(report.gain_over_stock)))
     rows += [
         ("Model", report.model),
+        ("Hardware", report.hardware or "not chosen yet"),
         ("Objective", f"{report.objective} ({report.unit})"),
         ("SLO", ", ".join(report.slo) or "none"),
         (

@@ -1,4 +1,4 @@
-"""`trimtab serve` and `trimtab worker`."""
+"""`trimtab serve`, `trimtab gateway` and `trimtab worker`."""
 
 from contextlib import suppress
 from typing import Annotated
@@ -16,6 +16,9 @@ def serve(
         int, typer.Option(min=0, max=65535, help="The port of the endpoints.")
     ] = defaults.GATEWAY_PORT,
     no_worker: Annotated[bool, typer.Option("--no-worker", help="Leave tuning to other processes.")] = False,
+    no_gateway: Annotated[
+        bool, typer.Option("--no-gateway", help="Leave that to `trimtab gateway`.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Run the API, the gateway, the supervisor and a worker."""
@@ -23,13 +26,13 @@ def serve(
     from store.settings import Settings
 
     settings = Settings()
+    children = [*["gateway"] * (not no_gateway), "supervisor", *["worker"] * (not no_worker)]
     with (
         suppress(KeyboardInterrupt),
-        run_service(
-            settings, host=host, port=port, gateway_port=gateway_port, worker=not no_worker
-        ) as service,
+        run_service(settings, host=host, port=port, gateway_port=gateway_port, children=children) as service,
     ):
-        service.wait_for_gateway()
+        if not no_gateway:
+            service.wait_for_gateway()
         if as_json:
             print_json({"url": service.url, "gateway_url": service.gateway_url, "home": str(settings.home)})
         else:
@@ -38,8 +41,24 @@ def serve(
         service.keeper.check(wait_s=None)
 
 
+def gateway(
+    host: Annotated[
+        str, typer.Option(help="Any address but loopback needs the gateway's key.")
+    ] = defaults.HOST,
+    port: Annotated[int, typer.Option(min=1, max=65535)] = defaults.GATEWAY_PORT,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run a gateway for the service at TRIMTAB_URL. It serves on while that is down."""
+    from api.service.ports import local_url
+    from deployer.gateway.__main__ import main
+
+    if as_json:
+        print_json({"gateway_url": f"{local_url(host, port)}/v1"})
+    main([f"--host={host}", f"--port={port}"])
+
+
 def worker(as_json: JsonFlag = False) -> None:
-    """Run a worker, for a service that was started with --no-worker."""
+    """Run a worker on this machine's devices, and the engines that serve from it."""
     from api.service.running import run_worker
     from store.settings import Settings
 

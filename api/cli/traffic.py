@@ -26,7 +26,7 @@ def save_traffic(order: Order, scratch: Path) -> Path | None:
         traffic = _generated(order.traffic, scratch)
     else:
         traffic = read_files(order.traffic, order.traffic_format, order.traffic_model)
-    traffic.save(saved := scratch / "traffic.parquet")
+    (traffic if order.store_text else traffic.without_text()).save(saved := scratch / "traffic.parquet")
     return saved
 
 

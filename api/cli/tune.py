@@ -24,7 +24,7 @@ def tune(
     slo: options.SloTerms = None,
     name: Annotated[str | None, option("TEXT", "The endpoint's name. By default the model's.")] = None,
     objective: Annotated[str | None, option("TEXT", "throughput (the default), latency or cost.")] = None,
-    engines: options.Engines = None,
+    engine: options.Engines = None,
     budget: Annotated[str | None, option("TIME", "Time for measuring; 30m by default.")] = None,
     baseline: Annotated[str | None, option("'FLAGS'", "The engine flags that you run today.")] = None,
     serve: Annotated[
@@ -33,6 +33,17 @@ def tune(
     replace: Annotated[
         bool, typer.Option("--replace", help="Cancel this name's unfinished run if its options differ.")
     ] = False,
+    policy: Annotated[str | None, option("TEXT", "automatic (the default), approval or recommend.")] = None,
+    hardware: Annotated[
+        str | None, option("NAME", "The kind of worker, as `trimtab workers` names it.")
+    ] = None,
+    webhooks: Annotated[
+        list[str] | None, option("URL", "Told of what happens; may be repeated.", "--webhook")
+    ] = None,
+    fallback_url: Annotated[str | None, option("URL", "A server that answers while no engine runs.")] = None,
+    store_text: Annotated[
+        bool, typer.Option(help="Without it, only lengths, times and sharing are sent.")
+    ] = True,
     traffic_format: options.TrafficFormat = None,
     traffic_model: options.TrafficModel = None,
     shrink: options.Shrink = None,
@@ -76,12 +87,16 @@ def tune(
         name=name,
         draft_model=draft_model,
         objective=objective,
-        engine=",".join(engines or []),
+        engine=",".join(engine or []),
         space=space and read_space(space),
         checkpoints=checkpoints or [],
         adapters=adapters or [],
         tool_parser=tool_parser,
         images=images,
+        policy=policy,
+        hardware=hardware,
+        webhooks=webhooks,
+        fallback_url=fallback_url,
         budget=budget,
         baseline=baseline,
         context=context_length,
@@ -99,5 +114,5 @@ def tune(
     )
     # A shell spreads `--traffic *.jsonl` over one value and further arguments.
     sources = [Path(source) for source in (*(traffic or []), *context.args)]
-    order = Order(spec, sources, traffic_format, traffic_model, text, replace)
+    order = Order(spec, sources, traffic_format, traffic_model, text, replace, store_text)
     carry_out(order, serve=serve, as_json=as_json)

@@ -17,9 +17,12 @@ from api.cli.traffic import save_traffic
 from api.errors import ServiceError
 from api.schemas import EndpointView, Submitted
 from api.texts import read_text
+from deployer.installs import get_build
 from search_space.errors import BadInputError
 from store.settings import Settings
+from tuner.fleet import INSTALLED_ON_DEMAND, hardware_name
 from tuner.report import Report
+from tuner.spec import TuneSpec
 from tuner.submission import check
 
 INTERRUPTED = 130
@@ -32,11 +35,13 @@ def carry_out(order: Order, *, serve: bool, as_json: bool, question: str | None 
         with tempfile.TemporaryDirectory(prefix="trimtab-") as scratch:
             traffic = _check_and_read(order, settings, Path(scratch))
             connection = stack.enter_context(connect(settings))
+            if connection.embedded and not settings.database_url:
+                _check_this_machine(order.spec, settings)
             submitted = _submit(connection, order, traffic)
         report = _follow(connection, submitted)
         endpoint = connection.client.endpoint(report.endpoint)
         _present(report, endpoint, settings, as_json)
-        if endpoint.deployment:
+        if endpoint.deployment and endpoint.deployment.state == "live":
             if question:
                 stream_reply(endpoint, question, settings, console(stderr=as_json))
             _serve_or_leave(connection, serve)
@@ -46,12 +51,19 @@ def _check_and_read(order: Order, settings: Settings, scratch: Path) -> Path | N
     """Find all bad input before a service starts. Returns the traffic in the form that is uploaded."""
     if order.text:
         read_text(order.text, called=str(order.text))
-    placeholders = {
-        "traffic": "pending" if order.traffic else None,
-        "text": "pending" if order.text else None,
-    }
-    check(order.spec.model_copy(update=placeholders), settings)
+    check(order.spec, settings, trusted=True)
     return save_traffic(order, scratch)
+
+
+def _check_this_machine(spec: TuneSpec, settings: Settings) -> None:
+    """A fleet's run waits for a worker that fits. Here no other will come."""
+    if spec.goal == "cost" and settings.price_per_hour is None:
+        raise BadInputError("the cost objective needs this machine's price; set TRIMTAB_PRICE_PER_HOUR")
+    if spec.hardware not in (None, hardware := hardware_name(settings)):
+        raise BadInputError(f"--hardware: this machine is {hardware!r}")
+    for name in spec.engines:
+        if name != INSTALLED_ON_DEMAND:
+            get_build(name, settings, say)
 
 
 def _follow(connection: Connection, submitted: Submitted) -> Report:
@@ -99,7 +111,10 @@ def _present(report: Report, endpoint: EndpointView, settings: Settings, as_json
         )
     if not as_json:
         show_report(console(), report)
-        if endpoint.deployment:
+        if report.outcome == "recommended":
+            verb = "promote" if endpoint.spec.policy == "approval" else "export"
+            print(f"\nNext: trimtab {verb} {endpoint.name}")
+        if endpoint.deployment and endpoint.deployment.state == "live":
             show_usage(console(), endpoint, keyed=settings.gateway_key is not None)
 
 

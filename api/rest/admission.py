@@ -10,6 +10,7 @@ from deployer.access import refusal
 
 MIB = 2**20
 BODY_LIMIT = MIB
+PUSH_LIMIT = 32 * MIB
 UPLOAD_LIMITS = {"/api/v1/traffic": 2048 * MIB, "/api/v1/texts": TEXT_LIMIT_MIB * MIB}
 
 
@@ -28,7 +29,9 @@ class Admission:
             challenge = {"WWW-Authenticate": "Bearer"} if status == 401 else None
             await problem(status, reason, challenge)(scope, receive, send)
             return
-        limit = UPLOAD_LIMITS.get(scope["path"], BODY_LIMIT)
+        limit = UPLOAD_LIMITS.get(
+            scope["path"], PUSH_LIMIT if scope["path"].endswith("/v1/traces") else BODY_LIMIT
+        )
         await self._app(scope, _limited(receive, limit, int(headers.get("content-length", 0))), send)
 
     def _refusal(self, path: str, headers: Headers) -> tuple[int, str] | None:

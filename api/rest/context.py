@@ -1,13 +1,16 @@
 """What every route is given."""
 
+import hmac
 import threading
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends, Header, Request
 
+from api.schemas import ACTOR_HEADER, TOKEN_HEADER
 from store.database import Database
 from store.settings import Settings
+from tuner.submission import Caller
 
 
 @dataclass(frozen=True)
@@ -27,3 +30,16 @@ async def _context(request: Request) -> Context:
 
 
 Given = Annotated[Context, Depends(_context)]
+
+
+def _caller(
+    context: Given,
+    token: Annotated[str, Header(alias=TOKEN_HEADER, description="Shows that you can read the home.")] = "",
+    actor: Annotated[
+        str, Header(alias=ACTOR_HEADER, max_length=200, description="Who asks, for the history.")
+    ] = "api",
+) -> Caller:
+    return Caller(actor, trusted=hmac.compare_digest(token.encode(), context.token.encode()))
+
+
+Asker = Annotated[Caller, Depends(_caller)]

@@ -1,88 +1,170 @@
-"""Submitting and reading endpoints."""
+"""Submitting, reading, changing and deleting endpoints."""
 
-import hmac
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request
+from fastapi import APIRouter, Body, Depends, Header, Path, Query, Request
+from pydantic import ValidationError
 from sqlalchemy import select
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, aliased
 
-from api.rest.context import Given
-from api.schemas import TOKEN_HEADER, EndpointView, LiveDeployment, Submitted
-from store.tables import Deployment, Endpoint, Run
-from tuner import submission, views
+from api.rest.context import Asker, Given
+from api.rest.paging import Paging
+from api.schemas import DeploymentView, EndpointView, HistoryView, Submitted
+from api.validation import explain
+from profiler.traffic.drift import Drift
+from search_space.errors import BadInputError
+from store.tables import Deployment, Endpoint, HistoryEntry, Run
+from tuner import submission
+from tuner.allowances import shown_url
+from tuner.drift import endpoint_drift
+from tuner.errors import NotFoundError
 from tuner.report import Progress
 from tuner.spec import TuneSpec
+from tuner.standing import progress
 
 router = APIRouter(prefix="/endpoints", tags=["endpoints"])
 
 
 def _gateway_url(request: Request, context: Given) -> str:
-    """The gateway listens on the API's address, so the name that reached the one reaches the other."""
-    return str(request.base_url.replace(scheme="http", port=context.gateway_port, path="/v1"))
+    """By default the gateway listens on the API's address, so the name that reached one reaches the other."""
+    beside = request.base_url.replace(scheme="http", port=context.gateway_port, path="/v1")
+    return context.settings.gateway_url or str(beside)
 
 
-def _is_trusted(context: Given, token: Annotated[str, Header(alias=TOKEN_HEADER)] = "") -> bool:
-    return hmac.compare_digest(token.encode(), context.token.encode())
+def _known(name: Annotated[str, Path(examples=["chat"])], context: Given) -> Endpoint:
+    with context.db.read() as session:
+        if (endpoint := session.get(Endpoint, name)) is None:
+            raise NotFoundError(f"There is no endpoint {name!r}.")
+    return endpoint
 
 
 GatewayUrl = Annotated[str, Depends(_gateway_url)]
+Named = Annotated[Endpoint, Depends(_known)]
+Replace = Annotated[bool, Query(description="Cancel an unfinished run that has another spec.")]
+Key = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key", max_length=200, description="A retry with the same key starts no second run."
+    ),
+]
 
 
 @router.post("", status_code=202)
 def submit_endpoint(
-    spec: TuneSpec,
-    context: Given,
-    url: GatewayUrl,
-    trusted: Annotated[bool, Depends(_is_trusted)],
-    replace: Annotated[bool, Query(description="Cancel an unfinished run that has another spec.")] = False,
+    spec: TuneSpec, context: Given, url: GatewayUrl, caller: Asker, replace: Replace = False, key: Key = None
 ) -> Submitted:
     """Start a run, or resume the unfinished one that has the same spec."""
-    accepted = submission.submit(context.db, context.settings, spec, trusted=trusted, replace=replace)
-    endpoint = get_endpoint(spec.name, context, url)
-    run = views.progress(context.db, accepted.run_id)
-    return Submitted(**dict(endpoint), run=run, resumed=accepted.resumed)
+    accepted = submission.submit(context.db, context.settings, spec, caller, replace=replace, key=key)
+    view = get_endpoint(_known(spec.name, context), context, url)
+    with context.db.read() as session:
+        if (run := session.get(Run, accepted.run_id)) is None:
+            raise NotFoundError(f"{spec.name} has just been deleted.")
+    return Submitted(**dict(view) | {"run": progress(run)}, resumed=accepted.resumed)
 
 
 @router.get("")
-def list_endpoints(context: Given, url: GatewayUrl) -> list[EndpointView]:
+def list_endpoints(context: Given, url: GatewayUrl, paging: Paging) -> list[EndpointView]:
     with context.db.read() as session:
-        endpoints = session.scalars(select(Endpoint).order_by(Endpoint.name)).all()
-        return [_view(session, endpoint, url) for endpoint in endpoints]
+        return _views(session, paging.page(session, select(Endpoint), Endpoint.name), url)
 
 
 @router.get("/{name}")
-def get_endpoint(name: str, context: Given, url: GatewayUrl) -> EndpointView:
+def get_endpoint(endpoint: Named, context: Given, url: GatewayUrl) -> EndpointView:
     with context.db.read() as session:
-        return _view(session, _find(session, name), url)
+        return _views(session, [endpoint], url)[0]
+
+
+@router.patch("/{name}")
+def change_endpoint(
+    endpoint: Named,
+    changes: Annotated[dict[str, Any], Body(examples=[{"slo": {"ttft_p95": "1s"}, "policy": "approval"}])],
+    context: Given,
+    url: GatewayUrl,
+    caller: Asker,
+) -> EndpointView:
+    """Each field of the spec that is given replaces the old one, and null resets it. It starts no run."""
+    merged = {name: value for name, value in (endpoint.spec | changes).items() if value is not None}
+    try:
+        spec = TuneSpec.model_validate(merged)
+    except ValidationError as error:
+        raise BadInputError(explain(error.errors(), lambda location: ".".join(map(str, location)))) from None
+    if spec.name != endpoint.name:
+        raise BadInputError("name: it cannot be changed, since clients send it")
+    submission.change(context.db, context.settings, TuneSpec.model_validate(endpoint.spec), spec, caller)
+    return get_endpoint(_known(endpoint.name, context), context, url)
+
+
+@router.delete("/{name}", status_code=204)
+def delete_endpoint(endpoint: Named, context: Given) -> None:
+    """Stop serving it, and delete its runs, history, pushed traffic and the uploads that only it uses."""
+    submission.delete_endpoint(context.db, endpoint.name)
+
+
+@router.post("/{name}/runs", status_code=202)
+def start_run(
+    endpoint: Named, context: Given, url: GatewayUrl, caller: Asker, replace: Replace = False, key: Key = None
+) -> Submitted:
+    """Tune it again, by its stored spec."""
+    # That spec was checked when it was stored.
+    granted = submission.Caller(caller.actor, trusted=True)
+    return submit_endpoint(TuneSpec.model_validate(endpoint.spec), context, url, granted, replace, key)
 
 
 @router.get("/{name}/runs")
-def list_runs(name: str, context: Given) -> list[Progress]:
+def list_runs(endpoint: Named, context: Given, paging: Paging) -> list[Progress]:
     """The newest first."""
     with context.db.read() as session:
-        _find(session, name)
-        ids = session.scalars(
-            select(Run.id).where(Run.endpoint == name).order_by(Run.created_at.desc())
-        ).all()
-    return [views.progress(context.db, run_id) for run_id in ids]
+        own = select(Run).filter_by(endpoint=endpoint.name)
+        return list(map(progress, paging.page(session, own, Run.id, newest_first=True)))
 
 
-def _find(session: Session, name: str) -> Endpoint:
-    if (endpoint := session.get(Endpoint, name)) is None:
-        raise HTTPException(404, f"There is no endpoint {name!r}.")
-    return endpoint
+@router.get("/{name}/history")
+def list_history(endpoint: Named, context: Given, paging: Paging) -> list[HistoryView]:
+    """Who changed what, and why. The newest first."""
+    with context.db.read() as session:
+        own = select(HistoryEntry).filter_by(endpoint=endpoint.name)
+        rows = paging.page(session, own, HistoryEntry.id, newest_first=True)
+    return [HistoryView(id=row.id, created_at=row.created_at, **row.content) for row in rows]
 
 
-def _view(session: Session, endpoint: Endpoint, url: str) -> EndpointView:
-    live = session.scalars(
-        select(Deployment)
-        .where(Deployment.endpoint == endpoint.name, Deployment.state == "live")
-        .order_by(Deployment.created_at.desc())
-    ).first()
-    return EndpointView(
-        name=endpoint.name,
-        url=url,
-        spec=TuneSpec.model_validate(endpoint.spec),
-        deployment=LiveDeployment.model_validate(live, from_attributes=True) if live else None,
+@router.get("/{name}/drift")
+def get_drift(
+    endpoint: Named,
+    context: Given,
+    traffic: Annotated[str | None, Query(description="An upload to compare, in place of the pushes.")] = None,
+) -> Drift:
+    """The last day's pushed traffic against what the endpoint was last tuned on."""
+    return endpoint_drift(context.db, context.settings, endpoint.name, traffic)
+
+
+def deployment_view(row: Deployment) -> DeploymentView:
+    own = {name: getattr(row, name) for name in ("id", "run_id", "state", "machine", "error", "live_at")}
+    return DeploymentView(**own, **row.configuration["serving"])
+
+
+def _views(session: Session, endpoints: Sequence[Endpoint], url: str) -> list[EndpointView]:
+    names, other = [endpoint.name for endpoint in endpoints], aliased(Run)
+    serving = select(Deployment).where(
+        Deployment.endpoint.in_(names), Deployment.state.in_(["live", "adopted"])
     )
+    deployments = {
+        row.endpoint: deployment_view(row) for row in session.scalars(serving.order_by(Deployment.id))
+    }
+    latest = select(other.id).where(other.endpoint == Endpoint.name).order_by(other.id.desc()).limit(1)
+    ids = session.scalars(
+        select(latest.scalar_subquery()).select_from(Endpoint).where(Endpoint.name.in_(names))
+    ).all()
+    runs = {run.endpoint: progress(run) for run in session.scalars(select(Run).where(Run.id.in_(ids)))}
+    return [
+        EndpointView(
+            name=endpoint.name,
+            url=url,
+            spec=TuneSpec.model_validate(
+                endpoint.spec | {"webhooks": list(map(shown_url, endpoint.spec.get("webhooks", ())))}
+            ),
+            deployment=deployments.get(endpoint.name),
+            run=runs.get(endpoint.name),
+        )
+        for endpoint in endpoints
+    ]

@@ -1,5 +1,7 @@
 """Every error leaves as problem details."""
 
+import errno
+import logging
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -7,13 +9,16 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from sqlalchemy.exc import IntegrityError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from api.schemas import Problem
 from api.validation import Location, explain
+from deployer.secrets import redact
 from search_space.errors import BadInputError, SetupError
-from tuner.submission import ConflictError
+from store.database import UNAVAILABLE
+from tuner.errors import ConflictError, NotFoundError
 
 MEDIA_TYPE = "application/problem+json"
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
@@ -24,10 +29,14 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
     for statuses in ("4XX", "5XX")
 }
 
+log = logging.getLogger(__name__)
+
 
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
     body = Problem(
-        title=HTTPStatus(status).phrase, status=status, detail=detail.encode(errors="replace").decode()
+        title=HTTPStatus(status).phrase,
+        status=status,
+        detail=redact(detail).encode(errors="replace").decode(),
     )
     return JSONResponse(body.model_dump(), status, headers, MEDIA_TYPE)
 
@@ -50,6 +59,27 @@ def answer_errors_as_problems(app: FastAPI) -> None:
     @app.exception_handler(ConflictError)
     async def conflict(_: Request, error: ConflictError) -> JSONResponse:
         return problem(409, str(error))
+
+    @app.exception_handler(NotFoundError)
+    async def not_found(_: Request, error: NotFoundError) -> JSONResponse:
+        return problem(404, str(error))
+
+    @app.exception_handler(IntegrityError)
+    async def overtaken(*_: object) -> JSONResponse:
+        return problem(409, "Something that the request refers to was changed meanwhile. Try again.")
+
+    async def unavailable(_: Request, error: Exception) -> JSONResponse:
+        log.warning("the database fails: %s", getattr(error, "orig", error))
+        return problem(503, "The database is away, busy or full. Try again.", {"Retry-After": "5"})
+
+    for kind in UNAVAILABLE:
+        app.add_exception_handler(kind, unavailable)
+
+    @app.exception_handler(OSError)
+    async def disk_full(_: Request, error: OSError) -> JSONResponse:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) and "No space left" not in str(error):
+            raise error
+        return problem(507, "The service's disk is full, and nothing was stored. See `trimtab gc`.")
 
     @app.exception_handler(SetupError)
     async def not_fetched(_: Request, error: SetupError) -> JSONResponse:

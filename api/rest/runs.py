@@ -4,16 +4,20 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Header, HTTPException
+from fastapi import APIRouter, Depends, Header
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from sqlalchemy import select
+from sqlalchemy.orm import load_only
 
-from api.rest.context import Given
+from api.rest.context import Asker, Context, Given
+from api.rest.paging import Paging
 from api.schemas import RunEvent
-from store.database import Database
-from store.tables import Event, Run
+from store.database import UNAVAILABLE
+from store.tables import Event, Run, Trial
 from tuner import submission, views
+from tuner.errors import NotFoundError
 from tuner.report import ENDED, Progress, Report, TrialView
+from tuner.standing import progress
 
 # Benchmarks share this machine's cores, so a stream looks at the database no more often than this.
 POLL_S = 1.0
@@ -21,61 +25,66 @@ POLL_S = 1.0
 router = APIRouter(prefix="/runs/{run_id}", tags=["runs"])
 
 
-def _known_run(run_id: str, context: Given) -> str:
+def _known_run(run_id: str, context: Given) -> Run:
     with context.db.read() as session:
-        if session.scalar(select(Run.id).where(Run.id == run_id)) is None:
-            raise HTTPException(404, f"There is no run {run_id!r}.")
-    return run_id
+        if (run := session.get(Run, run_id)) is None:
+            raise NotFoundError(f"There is no run {run_id!r}.")
+    return run
 
 
-RunId = Annotated[str, Depends(_known_run)]
+Known = Annotated[Run, Depends(_known_run)]
 
 
 @router.get("")
-def get_progress(run: RunId, context: Given) -> Progress:
-    return views.progress(context.db, run)
+def get_progress(run: Known) -> Progress:
+    return progress(run)
 
 
 @router.get("/trials")
-def list_trials(run: RunId, context: Given) -> list[TrialView]:
-    return views.report(context.db, run).trials
+def list_trials(run: Known, context: Given, paging: Paging) -> list[TrialView]:
+    with context.db.read() as session:
+        own = select(Trial).filter_by(run_id=run.id).options(load_only(Trial.number, Trial.view))
+        return [TrialView.model_validate(trial.view) for trial in paging.page(session, own, Trial.number)]
 
 
 @router.get("/report")
-def get_report(run: RunId, context: Given) -> Report:
+def get_report(run: Known, context: Given) -> Report:
     """All that is known so far. It is final once the run has ended."""
-    return views.report(context.db, run)
+    return views.report(context.db, run.id)
 
 
 @router.post("/cancel")
-def cancel_run(run: RunId, context: Given) -> Progress:
+def cancel_run(run: Known, context: Given, caller: Asker) -> Progress:
     """A run that has ended stays as it is."""
-    submission.cancel(context.db, run)
-    return views.progress(context.db, run)
+    submission.cancel(context.db, run.id, caller.actor)
+    return progress(_known_run(run.id, context))
 
 
 @router.get("/events", response_class=EventSourceResponse)
 async def stream_events(
-    run: RunId, context: Given, last_event_id: Annotated[int, Header(ge=0, lt=2**63)] = 0
+    run: Known, context: Given, last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0
 ) -> AsyncIterator[ServerSentEvent]:
     """A `message` for each event after Last-Event-ID, `progress` every second, and `end` with the run."""
     while not context.closing.is_set():
-        progress, events = await asyncio.to_thread(_news, context.db, run, last_event_id)
+        try:
+            now, events = await asyncio.to_thread(_news, context, run.id, last_event_id)
+        except (NotFoundError, *UNAVAILABLE):
+            return  # The client's next request is told why.
         for event in events:
             last_event_id = event.id
             yield ServerSentEvent(event="message", id=str(event.id), data=event)
-        if progress.phase in ENDED:
-            yield ServerSentEvent(event="end", data=progress)
+        if now.phase in ENDED:
+            yield ServerSentEvent(event="end", data=now)
             return
-        yield ServerSentEvent(event="progress", data=progress)
+        yield ServerSentEvent(event="progress", data=now)
         await asyncio.sleep(POLL_S)
 
 
-def _news(db: Database, run_id: str, after: int) -> tuple[Progress, list[RunEvent]]:
+def _news(context: Context, run_id: str, after: int) -> tuple[Progress, list[RunEvent]]:
     # Progress comes first, so that a run seen to have ended has all its events read.
-    progress = views.progress(db, run_id)
-    with db.read() as session:
+    now = progress(_known_run(run_id, context))
+    with context.db.read() as session:
         rows = session.scalars(
             select(Event).where(Event.run_id == run_id, Event.id > after).order_by(Event.id)
         )
-        return progress, [RunEvent.model_validate(row, from_attributes=True) for row in rows]
+        return now, [RunEvent.model_validate(row, from_attributes=True) for row in rows]

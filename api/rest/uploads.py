@@ -1,7 +1,6 @@
 """Traffic and text, streamed to disk and kept as blobs."""
 
 import asyncio
-import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,12 +10,11 @@ from fastapi import APIRouter, Depends, Query, Request
 from api.rest.context import Given
 from api.schemas import Upload
 from api.texts import read_text
-from profiler.traffic.profile import Profile, profile_traffic
+from profiler.traffic.profile import Profile
 from profiler.traffic.reading import read_traffic
-from store.blobs import Blobs
-from store.tables import StoredTraffic
+from store.blobs import put_blob
+from tuner import uploads
 
-ID_CHARS = 32
 FILE_BODY: dict[str, Any] = {
     "requestBody": {
         "required": True,
@@ -32,9 +30,8 @@ class TrafficUpload(Upload):
 
 
 async def _body_on_disk(request: Request, context: Given) -> AsyncIterator[Path]:
-    """In a private folder of its own under the home, since the system's may be too small."""
-    with tempfile.TemporaryDirectory(dir=context.settings.home, prefix=".upload-") as folder:
-        path = Path(folder) / "body"
+    with uploads.scratch_folder(context.settings) as folder:
+        path = folder / "body"
         with path.open("wb") as file:
             async for chunk in request.stream():
                 await asyncio.to_thread(file.write, chunk)
@@ -53,20 +50,30 @@ def upload_traffic(
     store_text: Annotated[bool, Query(description="False keeps lengths, times and sharing alone.")] = True,
 ) -> TrafficUpload:
     traffic = read_traffic([body], format=format, model=model, label="the upload")
-    if not store_text:
-        traffic = traffic.without_text()
-    profile = profile_traffic(traffic)
-    traffic.save(saved := body.with_name("traffic.parquet"))
-    digest = Blobs(context.settings).put_file(saved)
-    with context.db.write() as session:
-        session.merge(
-            StoredTraffic(id=digest[:ID_CHARS], blob=digest, profile=profile.model_dump(mode="json"))
-        )
-    return TrafficUpload(id=digest[:ID_CHARS], profile=profile)
+    traffic_id, profile = uploads.store_traffic(
+        context.db, context.settings, traffic if store_text else traffic.without_text()
+    )
+    return TrafficUpload(id=traffic_id, profile=profile)
+
+
+@router.get("/traffic/{traffic_id}")
+def get_traffic(traffic_id: str, context: Given) -> TrafficUpload:
+    return TrafficUpload(id=traffic_id, profile=uploads.stored_profile(context.db, traffic_id))
+
+
+@router.delete("/traffic/{traffic_id}", status_code=204)
+def delete_traffic(traffic_id: str, context: Given) -> None:
+    uploads.delete_upload(context.db, traffic_id)
 
 
 @router.post("/texts", status_code=201, openapi_extra=FILE_BODY)
 def upload_text(body: Body, context: Given) -> Upload:
     """Real text in UTF-8, to fill the prompts of traffic that has none."""
     read_text(body, called="the upload")
-    return Upload(id=Blobs(context.settings).put_file(body))
+    with body.open("rb") as file, context.db.write() as session:
+        return Upload(id=put_blob(session, file))
+
+
+@router.delete("/texts/{text_id}", status_code=204)
+def delete_text(text_id: str, context: Given) -> None:
+    uploads.delete_upload(context.db, text_id)

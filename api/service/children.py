@@ -68,8 +68,12 @@ class Child:
     def _start(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._log.replace(self._log.with_suffix(".previous.log"))  # It says why the last one died.
-        self._process = GuardedProcess(self._command, log=self._log, env=self._env)
-        self._starts_at = self._clock()
+        try:
+            self._process = GuardedProcess(self._command, log=self._log, env=self._env)
+            self._starts_at = self._clock()
+        except OSError as error:  # A full disk may be cleared.
+            logger.warning("the %s cannot start yet: %s", self.name, error)
+            self._starts_at = self._clock() + LONGEST_DELAY_S
 
     def _plan_restart(self, status: int, log_tail: str) -> None:
         self._process = self.pid = None

@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Self
 
 from api.errors import ServiceError
@@ -49,7 +50,9 @@ class Keeper:
                 for child in self._children:
                     child.tend()
                 if (pids := {child.name: child.pid for child in self._children if child.pid}) != told:
-                    self._on_change(told := pids)
+                    with suppress(OSError):  # On a full disk it is told later.
+                        self._on_change(pids)
+                        told = pids
                 self._closing.wait(TICK_S)
         except Exception as error:  # The main thread has to hear of it, or it would wait for ever.
             self._failure = str(error)

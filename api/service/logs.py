@@ -6,13 +6,14 @@ from contextlib import closing, contextmanager
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
+from deployer.logs import log_to
+
 
 @contextmanager
 def logging_to(path: Path) -> Iterator[None]:
     """A file, since the terminal belongs to the progress display."""
     with closing(RotatingFileHandler(path, maxBytes=10 * 2**20, backupCount=1, encoding="utf-8")) as handler:
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
-        logging.getLogger().addHandler(handler)
+        log_to(handler)
         try:
             yield
         finally:

@@ -1,10 +1,12 @@
 """A whole service, or a lone worker, for the length of a `with` block."""
 
 import os
+import shutil
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -20,10 +22,21 @@ from api.service.logs import logging_to
 from api.service.ports import listen, local_host, local_url
 from api.service.sweeper import sweeping
 from deployer.access import require_key_for
+from deployer.secrets import redact
+from search_space.errors import BadInputError
 from store.database import Database
 from store.schema import SchemaTooNewError
 from store.settings import Settings
-from tuner.tasks import wake_due
+from tuner.cleanup import tidy_database, tidy_machine
+from tuner.dispatch import Dispatcher
+from tuner.drift import announce_drift
+from tuner.placement import place_deployments
+from tuner.tasks import wake
+from tuner.uploads import SCRATCH_PREFIX
+from tuner.webhooks import deliver_due
+
+CHILDREN = ("gateway", "supervisor", "worker")
+_DATABASE_PATIENCE_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -58,32 +71,38 @@ def run_service(
     port: int = defaults.PORT,
     gateway_port: int = defaults.GATEWAY_PORT,
     or_any_port: bool = False,
-    worker: bool = True,
+    children: Collection[str] = CHILDREN,
 ) -> Iterator[Service]:
     """The API answers when the block begins; the children may still be starting."""
     require_key_for(host, reveal(settings.api_key), "TRIMTAB_API_KEY")
-    require_key_for(host, reveal(settings.gateway_key), "TRIMTAB_GATEWAY_KEY")
+    if "gateway" in children:
+        require_key_for(host, reveal(settings.gateway_key), "TRIMTAB_GATEWAY_KEY")
+    _check_advertised(settings)
     home = Home(settings.home)
     with ExitStack() as stack:
         token = stack.enter_context(home.occupied())
         listener = stack.enter_context(listen(host, port, or_any=or_any_port))
         port = listener.getsockname()[1]
-        with listen(host, gateway_port, or_any=or_any_port) as probe:
-            gateway_port = probe.getsockname()[1]
+        if "gateway" in children:
+            with listen(host, gateway_port, or_any=or_any_port) as probe:
+                gateway_port = probe.getsockname()[1]
+        for leftover in settings.home.glob(f"{SCRATCH_PREFIX}*"):  # Of an upload that a kill broke off.
+            shutil.rmtree(leftover, ignore_errors=True)
         stack.enter_context(logging_to(home.logs / "api.log"))
-        db = stack.enter_context(_migrated(settings))
+        db = stack.enter_context(migrated(settings))
         stack.enter_context(answering(Context(settings, db, gateway_port, token), listener))
-        stack.enter_context(sweeping(lambda: wake_due(db, settings)))
+        for step, every_s in _sweeps(db, settings) if children else ():
+            stack.enter_context(sweeping(step, every_s))
 
         gateway_flags = (f"--host={host}", f"--port={gateway_port}", f"--api={local_url(host, port)}")
         commands = {
             "gateway": python_module("deployer.gateway", *gateway_flags),
             "supervisor": python_module("deployer.supervisor"),
-            **({"worker": python_module("tuner.worker")} if worker else {}),
+            "worker": python_module("tuner.worker"),
         }
-        children = [
-            Child(name, command, log=home.logs / f"{name}.log", env=_child_env(settings))
-            for name, command in commands.items()
+        kept = [
+            Child(name, commands[name], log=home.logs / f"{name}.log", env=_child_env(settings))
+            for name in children
         ]
 
         def publish(pids: dict[str, int]) -> None:
@@ -91,7 +110,7 @@ def run_service(
                 Address(url=service.url, gateway_url=service.gateway_url, pid=os.getpid(), children=pids)
             )
 
-        service = Service(host, port, gateway_port, Keeper(children, publish))
+        service = Service(host, port, gateway_port, Keeper(kept, publish))
         with service.keeper:
             yield service
 
@@ -100,8 +119,9 @@ def run_service(
 def run_worker(settings: Settings) -> Iterator[Keeper]:
     """A worker, and a supervisor for what it promotes. That one stands by where the home has another."""
     home = Home(settings.home)
+    _check_advertised(settings)
     home.create()
-    with _migrated(settings):
+    with migrated(settings):
         children = [
             Child(
                 name,
@@ -115,14 +135,34 @@ def run_worker(settings: Settings) -> Iterator[Keeper]:
         yield keeper
 
 
+def _sweeps(db: Database, settings: Settings) -> list[tuple[Callable[[], object], float]]:
+    """Each with its period. They run apart, so that a broker or a webhook that hangs holds up no other."""
+    return [
+        (Dispatcher(db, partial(wake, settings)).sweep, 1.0),
+        (partial(place_deployments, db), 1.0),
+        (partial(deliver_due, db, settings), 2.0),
+        (partial(announce_drift, db, settings), 900.0),
+        (partial(tidy_database, db, settings), 3600.0),
+        (partial(tidy_machine, db, settings), 3600.0),
+    ]
+
+
+def _check_advertised(settings: Settings) -> None:
+    if settings.advertise_host and not settings.gateway_key:
+        raise BadInputError(
+            "TRIMTAB_ADVERTISE_HOST opens engines to other machines, and so needs TRIMTAB_GATEWAY_KEY"
+        )
+
+
 @contextmanager
-def _migrated(settings: Settings) -> Iterator[Database]:
+def migrated(settings: Settings) -> Iterator[Database]:
     with ExitStack() as stack:
         try:
             db = stack.enter_context(closing(Database(settings)))
+            db.wait_until_up(_DATABASE_PATIENCE_S)
             db.migrate()
         except (SchemaTooNewError, SQLAlchemyError, ImportError) as error:
-            raise ServiceError(f"cannot use the database: {error}") from error
+            raise ServiceError(redact(f"cannot use the database: {error}")) from error
         yield db
 
 

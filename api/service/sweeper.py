@@ -1,4 +1,4 @@
-"""The background thread that wakes workers for jobs that are due."""
+"""A step that is repeated in the background, whatever goes wrong in it."""
 
 import logging
 import threading
@@ -9,7 +9,7 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def sweeping(step: Callable[[], None], every_s: float = 1.0) -> Iterator[None]:
+def sweeping(step: Callable[[], object], every_s: float = 1.0) -> Iterator[None]:
     closing = threading.Event()
 
     def sweep() -> None:

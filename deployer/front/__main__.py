@@ -1,17 +1,21 @@
 """`python -P -m deployer.front PLAN_AS_JSON`. It ends when a server does, and its guard ends the rest."""
 
 import asyncio
+import os
 import sys
 
 from aiohttp import web
 
+from deployer.front import RELAY_KEY
 from deployer.front.app import Front, Plan
 
 
 async def main(plan: Plan) -> int:
-    runner = web.AppRunner(Front(plan).app, access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(
+        Front(plan, os.environ.pop(RELAY_KEY, None)).app, access_log=None, shutdown_timeout=1
+    )
     await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", plan.port, backlog=2048).start()
+    await web.TCPSite(runner, plan.host, plan.port, backlog=2048).start()
     servers = [await asyncio.create_subprocess_exec(*member.command) for member in plan.members]
     status = await next(asyncio.as_completed([server.wait() for server in servers]))
     await runner.cleanup()

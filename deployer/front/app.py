@@ -12,7 +12,7 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from deployer.front.balancer import Balancer, session_of
-from deployer.gateway.app import MAX_BODY_BYTES, json_object, shape_errors
+from deployer.gateway.app import MAX_BODY_BYTES, admit, json_object, shape_errors
 from deployer.gateway.errors import GatewayError
 from deployer.gateway.proxy import Proxy
 from search_space.engines.base import Role
@@ -32,6 +32,7 @@ class Member(BaseModel):
 
 
 class Plan(BaseModel):
+    host: str = "127.0.0.1"
     port: int
     members: list[Member]
     ready_path: str = "/health"
@@ -41,13 +42,13 @@ class Plan(BaseModel):
 class Front:
     _http: aiohttp.ClientSession
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, key: str | None = None) -> None:
         self._plan, self._proxy, self._is_ready = plan, Proxy(), False
         self._prefillers = [member for member in plan.members if member.role == "prefill"]
         self._decoders = [member for member in plan.members if member.role != "prefill"]
         self._prefilling, self._decoding = Balancer(len(self._prefillers)), Balancer(len(self._decoders))
         self.app = web.Application(
-            middlewares=[shape_errors],
+            middlewares=[shape_errors, admit(key, plan.ready_path)],
             client_max_size=MAX_BODY_BYTES,
             handler_args={"handler_cancellation": True},
         )

@@ -13,6 +13,7 @@ from deployer.access import require_key_for
 from deployer.gateway.app import MAX_BODY_BYTES, create_app
 from deployer.gateway.follower import RouteFollower
 from deployer.gateway.router import Router
+from deployer.logs import log_to
 from search_space.errors import BadInputError
 
 SHUTDOWN_GRACE_S = 3.0
@@ -35,10 +36,10 @@ def argument_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argument_parser()
-    options = parser.parse_args()
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    options = parser.parse_args(arguments)
+    log_to(logging.StreamHandler())
     key = os.environ.get("TRIMTAB_GATEWAY_KEY")
     router = Router()
     follower = RouteFollower(

@@ -19,8 +19,10 @@ def create_app(router: Router, *, key: str | None, max_body_bytes: int = MAX_BOD
 
     async def complete(request: web.Request) -> web.StreamResponse:
         body = await request.read()
-        with router.route(_endpoint_of(body)) as route:
-            return await proxy.forward(request, body, route.url)
+        if fallback := router.table.fallbacks.get(endpoint := _endpoint_of(body)):
+            return await proxy.forward(request, body, fallback)
+        with router.route(endpoint) as route:
+            return await proxy.forward(request, body, route.url, key if route.is_relayed else None)
 
     async def models(_: web.Request) -> web.Response:
         data = [
@@ -33,7 +35,7 @@ def create_app(router: Router, *, key: str | None, max_body_bytes: int = MAX_BOD
         return web.json_response({"status": "ok"})
 
     app = web.Application(
-        middlewares=[shape_errors, _admit(key)],
+        middlewares=[shape_errors, admit(key, "/healthz")],
         client_max_size=max_body_bytes,
         # A client's disconnect then cancels its upstream request, also before the engine's headers.
         handler_args={"handler_cancellation": True},
@@ -74,9 +76,9 @@ async def shape_errors(request: web.Request, handler: Handler) -> web.StreamResp
         return GatewayError(error.status, code, f"{request.method} {request.path}: {error.text}").response()
 
 
-def _admit(key: str | None) -> Middleware:
+def admit(key: str | None, open_path: str) -> Middleware:
     @web.middleware
-    async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def admitting(request: web.Request, handler: Handler) -> web.StreamResponse:
         headers = request.headers
         refused = refusal(
             host=headers.get("Host"),
@@ -84,9 +86,9 @@ def _admit(key: str | None) -> Middleware:
             authorization=headers.get("Authorization"),
             key=key,
         )
-        if refused is None or (key and request.path == "/healthz"):
+        if refused is None or (key and request.path == open_path):
             return await handler(request)
         status, reason = refused
         raise GatewayError(status, "invalid_api_key" if status == 401 else "forbidden", reason)
 
-    return admit
+    return admitting

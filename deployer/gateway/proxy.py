@@ -33,9 +33,14 @@ class Proxy:
         async with _client(force_close=False) as self._pooled, _client(force_close=True) as self._unpooled:
             yield
 
-    async def forward(self, request: web.Request, body: bytes, url: str) -> web.StreamResponse:
+    async def forward(
+        self, request: web.Request, body: bytes, url: str, key: str | None = None
+    ) -> web.StreamResponse:
+        headers = _without(request.headers, NOT_FOR_ENGINE) + (
+            [("Authorization", f"Bearer {key}")] if key else []
+        )
         try:
-            answer = await self._send(url + request.path, body, _without(request.headers, NOT_FOR_ENGINE))
+            answer = await self._send(url + request.path, body, headers)
         except aiohttp.ClientError as error:
             logger.warning("no answer from the engine at %s: %s", url, error)
             raise GatewayError(502, "engine_unreachable", "The endpoint's engine did not answer.") from error

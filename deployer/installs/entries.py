@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, SecretStr, TypeAdapter, ValidationError
 
+from deployer.secrets import learn_secrets
 from search_space.build import Accelerator
 from search_space.engines import canonical_name
 from search_space.errors import BadInputError
@@ -34,6 +35,7 @@ class Entry(BaseModel):
 
     def variables(self) -> dict[str, str]:
         own = {name: value.get_secret_value() for name, value in self.env.items()}
+        learn_secrets(own.items())
         if not self.environment or self.launcher:
             return own
         # Engines compile kernels as they start, with tools that they look for on the PATH.

@@ -38,7 +38,8 @@ class GuardedProcess:
         self._status: int | None = None
         self._pipes = threading.Lock()
         log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("wb") as output:
+        log.write_bytes(b"")
+        with log.open("ab") as output:  # Appending lets a long log be cut while it is written.
             self._guard = subprocess.Popen(
                 # -E and -S: PYTHON* variables in `env` are meant for the command, not for the guard.
                 [sys.executable, "-P", "-E", "-S", str(GUARD), str(os.getpid()), json.dumps(stop), *command],

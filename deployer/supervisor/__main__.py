@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 
 from deployer.launch import Launch
+from deployer.logs import log_to
+from deployer.processes import free_port
 from deployer.recipe import Recipe
 from deployer.supervisor.service import serve
 from store.settings import Settings
@@ -11,12 +13,14 @@ from store.tables import Document
 
 
 def main() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("alembic").setLevel(logging.WARNING)
+    log_to(logging.StreamHandler())
     settings = Settings()
 
     def prepare(recipe: Document, port: int, report: Callable[[str], None]) -> Launch:
-        return Recipe.model_validate(recipe).launch(settings, port=port, report=report)
+        if not (settings.advertise_host and settings.gateway_key):
+            return Recipe.model_validate(recipe).launch(settings, port=port, report=report)
+        launch = Recipe.model_validate(recipe).launch(settings, port=(inner := free_port()), report=report)
+        return launch.relayed(inner, settings.advertise_host, port, settings.gateway_key.get_secret_value())
 
     serve(settings, prepare)
 

@@ -75,7 +75,7 @@ class ServingEngine:
             with contextlib.suppress(FileNotFoundError):
                 self._log.replace(self._log.with_suffix(".previous.log"))
             self._process = launch.start(self._log)
-        url = f"http://127.0.0.1:{port}"
+        url = launch.url(port)
         asyncio.run(launch.ready(self._process, url))
         return url
 

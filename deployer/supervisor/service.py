@@ -4,7 +4,6 @@ import contextlib
 import logging
 import queue
 import signal
-import socket
 
 from filelock import BaseFileLock, FileLock, Timeout
 from sqlalchemy.exc import SQLAlchemyError
@@ -12,6 +11,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from deployer.supervisor.engine import Prepare
 from deployer.supervisor.reconciler import Reconciler
 from store.database import Database
+from store.home import machine_name
 from store.settings import Settings
 
 POLL_S = 1.0
@@ -43,10 +43,9 @@ def serve(settings: Settings, prepare: Prepare) -> None:
     pacer = Pacer()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, pacer.stop)
-    machine = socket.gethostname()
+    machine = machine_name(settings)
     with contextlib.closing(Database(settings)) as db, contextlib.ExitStack() as cleanup:
-        db.migrate()
-        lock = FileLock(settings.home / f"supervisor-{machine}.lock")
+        lock = FileLock(settings.home / "supervisor.lock")
         if not _wait_for_turn(lock, pacer):
             return
         cleanup.callback(lock.release)

@@ -8,7 +8,9 @@ import time
 
 from sqlalchemy import select, update
 
-from store.database import Database
+from deployer.history import Happening, record
+from deployer.secrets import redact
+from store.database import Database, lock
 from store.tables import Deployment, Endpoint
 
 
@@ -16,8 +18,8 @@ def go_live(db: Database, deployment: Deployment, url: str) -> None:
     """Take over the endpoint from its live deployment, unless that one was asked for later."""
     with db.write() as session:
         # The lock orders supervisors that promote for one endpoint on different machines.
-        session.get(Endpoint, deployment.endpoint, with_for_update=True)
-        row = session.get(Deployment, deployment.id, with_for_update=True)
+        lock(session, Endpoint, deployment.endpoint)
+        row = lock(session, Deployment, deployment.id)
         if row is None or row.state != "starting":
             return
         incumbents = session.scalars(select(Deployment).filter_by(endpoint=row.endpoint, state="live")).all()
@@ -28,10 +30,16 @@ def go_live(db: Database, deployment: Deployment, url: str) -> None:
         for incumbent in incumbents:
             incumbent.state = "draining"
         row.state, row.url, row.error, row.live_at = "live", url, None, time.time()
+        if row.cause:
+            record(session, row.endpoint, Happening.model_validate(row.cause))
 
 
 def fail(db: Database, deployment: Deployment, error: str) -> None:
-    _change(db, deployment, state="failed", url=None, error=error)
+    with db.write() as session:
+        if (row := lock(session, Deployment, deployment.id)) and row.state == deployment.state:
+            row.state, row.url, row.error = "failed", None, redact(error)
+            failure = Happening(action="failed", actor="trimtab", reason=row.error, run_id=row.run_id)
+            record(session, row.endpoint, failure)
 
 
 def retire(db: Database, deployment: Deployment) -> None:
@@ -54,6 +62,6 @@ def clear_urls(db: Database, machine: str) -> None:
 
 def _change(db: Database, deployment: Deployment, **values: str | float | None) -> None:
     if error := values.get("error"):
-        values["error"] = str(error).replace("\0", "")  # A log may hold NUL, which PostgreSQL refuses.
+        values["error"] = redact(str(error))
     with db.write() as session:
         session.execute(update(Deployment).filter_by(id=deployment.id, state=deployment.state).values(values))

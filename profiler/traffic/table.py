@@ -1,5 +1,6 @@
 """Recorded requests as columns, and the one file that stores them."""
 
+import io
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -103,18 +104,18 @@ class Traffic:
         rows.write_parquet(path, metadata=metadata, row_group_size=100_000, statistics=False)
 
     @classmethod
-    def load(cls, path: Path, label: str | None = None) -> Self:
+    def load(cls, saved: Path | bytes, label: str = "the traffic") -> Self:
         try:
-            with path.open("rb") as stream:
+            with saved.open("rb") if isinstance(saved, Path) else io.BytesIO(saved) as stream:
                 facts = json.loads(pl.read_parquet_metadata(stream)[METADATA_KEY])
             if (version := facts.pop("version")) == FILE_VERSION:
-                rows, count = pl.read_parquet(path, glob=False), facts.pop("rows")
+                rows, count = pl.read_parquet(saved, glob=False), facts.pop("rows")
                 requests = rows.head(count).drop("text")
                 requests = requests.cast({name: COLUMNS[name] for name in requests.columns})
                 facts["notes"] = tuple(facts["notes"])
                 return cls(requests=requests, texts=rows["text"].slice(count), **facts)
         except (OSError, KeyError, TypeError, ValueError, AttributeError, pl.exceptions.PolarsError):
-            raise BadInputError(f"{label or path}: not a traffic file that Trimtab saved.") from None
+            raise BadInputError(f"{label}: not a traffic file that Trimtab saved.") from None
         raise BadInputError(
-            f"{label or path}: saved as version {version}, and this Trimtab reads version {FILE_VERSION}."
+            f"{label}: saved as version {version}, and this Trimtab reads version {FILE_VERSION}."
         )

@@ -26,7 +26,12 @@ def settings(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Settings:
 
 
 @pytest.fixture
-def context(settings: Settings) -> Iterator[Context]:
+def context(settings: Settings, stack, monkeypatch) -> Iterator[Context]:
+    for name, value in stack.items():
+        monkeypatch.setenv(name, value)
+    settings = settings.model_copy(
+        update={name: getattr(Settings(), name) for name in ("database_url", "broker_url")}
+    )
     with Home(settings.home).occupied() as token, closing(Database(settings)) as db:
         db.migrate()
         yield Context(settings, db, gateway_port=18701, token=token)

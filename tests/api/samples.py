@@ -16,6 +16,8 @@ GAIN = Gain(estimate=1.42, low=1.21, high=1.66, pairs=5)
 REPORT = Report(
     id="run-1",
     endpoint="demo",
+    created_at=0,
+    hardware="2 x CPU",
     phase="finished",
     activity="",
     objective="throughput",

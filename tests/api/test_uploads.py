@@ -1,3 +1,4 @@
+import errno
 import gzip
 import hashlib
 import json
@@ -7,7 +8,7 @@ import pytest
 
 from api.rest.context import Context
 from profiler.traffic.table import Traffic
-from store.blobs import Blobs
+from store.blobs import read_blob
 from store.tables import StoredTraffic
 
 ROWS = [
@@ -24,7 +25,7 @@ BODY = "".join(f"{json.dumps(row)}\n" for row in ROWS).encode()
 
 def stored(context: Context, traffic_id: str) -> Traffic:
     with context.db.read() as session:
-        return Traffic.load(Blobs(context.settings).path(session.get_one(StoredTraffic, traffic_id).blob))
+        return Traffic.load(read_blob(session, session.get_one(StoredTraffic, traffic_id).blob))
 
 
 def test_the_same_traffic_gets_the_same_id(api: httpx.Client, context: Context) -> None:
@@ -69,4 +70,15 @@ def test_a_text_is_kept_under_its_digest(api: httpx.Client, context: Context) ->
     text = "Grüße".encode()
     digest = api.post("texts", content=text).json()["id"]
     assert digest == hashlib.sha256(text).hexdigest()
-    assert Blobs(context.settings).path(digest).read_bytes() == text
+    with context.db.read() as session:
+        assert read_blob(session, digest) == text
+    assert [api.delete(f"texts/{digest}").status_code for _ in range(2)] == [204, 404]
+
+
+def test_a_full_disk_refuses_the_upload_and_keeps_no_part(api, context, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Traffic, "save", full)
+    assert api.post("traffic", content=BODY).status_code == 507
+    assert not list(context.settings.home.glob(".upload-*"))

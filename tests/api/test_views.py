@@ -33,7 +33,7 @@ def test_the_report_tells_the_whole_story() -> None:
         "ttft_p99 - 1,234 ms unresolved: 14 requests",
         "What changed slots default -> 6 flash_attention on -> off",
         "fidelity passed mean KL 0.0001",
-        "Rejected trial 2 gate failed mean KL 0.163 > 0.01 weights=Q4_0",
+        "Rejected trial 2 gate failed mean KL 0.163 > 0.01 llama-server weights=Q4_0",
     ):
         assert part in text
     assert "trial 3" not in text

@@ -9,8 +9,8 @@ from store.tables import Endpoint, Run
 
 
 @pytest.fixture
-def settings(tmp_path: Path) -> Settings:
-    return Settings(home=tmp_path / "a home?", database_url=None)
+def settings(tmp_path: Path, stack) -> Settings:
+    return Settings(home=tmp_path / "a home?", database_url=stack.get("TRIMTAB_DATABASE_URL"))
 
 
 @pytest.fixture

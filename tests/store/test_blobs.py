@@ -1,34 +1,29 @@
-import errno
 import hashlib
-import os
-from pathlib import Path
 
 import pytest
+from sqlalchemy import func, select, true
 
-from store.blobs import Blobs
-from store.settings import Settings
-
-
-def test_the_same_content_is_one_blob(settings: Settings, tmp_path: Path) -> None:
-    blobs, data = Blobs(settings), b"traffic" * 400_000
-    (tmp_path / "trace").write_bytes(data)
-    digest = blobs.put_file(tmp_path / "trace")
-    assert digest == blobs.put_bytes(data) == hashlib.sha256(data).hexdigest()
-    assert blobs.path(digest).read_bytes() == data
-    assert list(blobs.path(digest).parent.iterdir()) == [blobs.path(digest)]
+from store.blobs import delete_unused, keep_blobs, put_blob, read_blob
+from store.tables import BlobChunk
 
 
-def test_a_full_disk_leaves_no_part_behind(settings: Settings, monkeypatch: pytest.MonkeyPatch) -> None:
-    def full(_: int) -> None:
-        raise OSError(errno.ENOSPC, "No space left on device")
+def test_the_same_content_is_one_blob(db, tmp_path):
+    (tmp_path / "trace").write_bytes(data := b"traffic" * 400_000)
+    with db.write() as session, (tmp_path / "trace").open("rb") as file:
+        assert (
+            put_blob(session, file) == put_blob(session, data) == (digest := hashlib.sha256(data).hexdigest())
+        )
+    with db.read() as session:
+        assert read_blob(session, digest) == data
+        assert session.scalar(select(func.count()).select_from(BlobChunk)) == 3
 
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
-        Blobs(settings).put_bytes(b"traffic")
-    assert list((settings.home / "blobs").iterdir()) == []
 
-
-@pytest.mark.parametrize("digest", ["", "../trimtab.db", "a" * 63, "a" * 64 + "\n"])
-def test_only_a_digest_becomes_a_path(settings: Settings, digest: str) -> None:
-    with pytest.raises(ValueError, match="digest"):
-        Blobs(settings).path(digest)
+def test_only_what_nothing_uses_is_deleted(db):
+    with db.write() as session:
+        kept, dropped = put_blob(session, b"kept"), put_blob(session, b"dropped")
+        keep_blobs(session, [kept], "chat", "run")
+    with db.write() as session:
+        assert delete_unused(session, true()) == [len(b"dropped")]
+        assert read_blob(session, kept) == b"kept"
+        with pytest.raises(LookupError):
+            read_blob(session, dropped)

@@ -1,3 +1,4 @@
+import os
 import stat
 import subprocess
 import sys
@@ -20,6 +21,7 @@ def test_the_migrations_match_the_models(db: Database) -> None:
     assert differences == [], 'draft a migration with: python -m migrations "What changed"'
 
 
+@pytest.mark.parametrize("stack", ["embedded"], indirect=True)
 def test_a_new_home_is_private_and_uses_wal(db: Database, settings: Settings) -> None:
     assert stat.S_IMODE(settings.home.stat().st_mode) == 0o700
     with db.read() as session:
@@ -33,12 +35,15 @@ def test_a_newer_schema_is_refused(db: Database) -> None:
         db.migrate()
 
 
-def test_processes_may_migrate_at_once(settings: Settings) -> None:
+def test_processes_may_migrate_at_once(settings: Settings, stack) -> None:
     code = (
         "import sys; from store.database import Database; from store.settings import Settings;"
-        "Database(Settings(home=sys.argv[1], database_url=None)).migrate()"
+        "Database(Settings(home=sys.argv[1])).migrate()"
     )
-    starts = [subprocess.Popen([sys.executable, "-c", code, settings.home]) for _ in range(3)]
+    starts = [
+        subprocess.Popen([sys.executable, "-c", code, settings.home], env=os.environ | stack)
+        for _ in range(3)
+    ]
     assert [start.wait() for start in starts] == [0, 0, 0]
 
 

@@ -8,9 +8,9 @@ from sqlalchemy import delete, select
 
 from store import jobs
 from store.database import Database
-from store.jobs import Lease, LeaseLost, cancel_jobs, claim, due_for_waking, enqueue
+from store.jobs import Lease, LeaseLost, cancel_jobs, claim, enqueue, waiting_jobs
 from store.settings import Settings
-from store.tables import Endpoint, Event, Job
+from store.tables import Endpoint, Event, Job, Run
 
 LEASE_S = 10
 
@@ -48,18 +48,20 @@ def test_enqueueing_again_neither_adds_nor_revives_a_job(db: Database) -> None:
     with lease_of(db, first[0]).finish():
         pass
     assert queue(db, 2) == first
-    assert due_for_waking(db, again_after_s=5) == first[1:]
+    assert [job.job_id for job in waiting_jobs(db)] == first[1:]
 
 
-def test_waking_repeats_only_after_a_pause_or_an_expiry(db: Database, clock: Clock) -> None:
-    ids = queue(db, 3)
-    assert due_for_waking(db, again_after_s=60) == ids
-    lease_of(db, ids[1])
-    assert due_for_waking(db, again_after_s=60) == []
-    clock.now += LEASE_S + 1
-    assert due_for_waking(db, again_after_s=60) == [ids[1]]
-    clock.now += 50
-    assert due_for_waking(db, again_after_s=60) == [ids[0], ids[2]]
+def test_runs_share_workers_by_what_they_hold_and_then_by_turns(db: Database) -> None:
+    greedy = queue(db, 3)
+    with db.write() as session:
+        session.add_all(
+            Run(id=own, endpoint="chat", spec={}, pinned_model={}, ticked_at=at)
+            for own, at in (("b", 9), ("c", 5))
+        )
+        later = [enqueue(session, run, "trial") for run in "bc"]
+    lease_of(db, greedy[0])
+    assert [job.job_id for job in waiting_jobs(db)] == [later[1], later[0], *greedy[1:]]
+    assert [job.run_is_served for job in waiting_jobs(db)] == [False, False, True, True]
 
 
 def test_a_finish_that_raises_keeps_the_lease_and_writes_nothing(db: Database) -> None:
@@ -180,14 +182,14 @@ def test_random_histories_follow_the_model(db: Database, clock: Clock, seed: int
 RACER = """
 import sys
 from store.database import Database
-from store.jobs import claim, due_for_waking
+from store.jobs import claim, waiting_jobs
 from store.settings import Settings
 from store.tables import Event
 
-db = Database(Settings(home=sys.argv[1], database_url=None))
+db = Database(Settings(home=sys.argv[1]))
 print("ready", flush=True)
 sys.stdin.read()
-while due := due_for_waking(db, again_after_s=0):
+while due := [job.job_id for job in waiting_jobs(db)]:
     for job_id in due:
         if lease := claim(db, job_id, holder="racer", device="gpu0", lease_s=600):
             with lease.write() as session:

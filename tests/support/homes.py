@@ -19,10 +19,10 @@ from store.tables import Run
 from tuner.records import RunState
 
 
-def until(condition: Callable):
+def until(condition: Callable, pause_s: float = 0.05):
     """Waits without a limit of its own; the test's timeout is the limit."""
     while not (value := condition()):
-        time.sleep(0.05)
+        time.sleep(pause_s)
     return value
 
 

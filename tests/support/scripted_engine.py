@@ -6,6 +6,7 @@ A batch of 256 runs out of memory.
 
 import argparse
 import asyncio
+import fcntl
 import os
 import shlex
 import sys
@@ -42,6 +43,15 @@ esac""",
     return folder / "llama-server"
 
 
+def _hold_device(folder: Path) -> None:
+    """Leaves the file `shared` if another engine runs on the same cores."""
+    try:
+        held = os.open(folder / f"cores-{sorted(os.sched_getaffinity(0))}", os.O_CREAT | os.O_RDWR)
+        fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        (folder / "shared").touch()
+
+
 async def serve() -> None:
     parser = argparse.ArgumentParser()
     for flag in ("--model", "--flash-attn", "--alias", "--host", "--ctx-size"):
@@ -55,6 +65,8 @@ async def serve() -> None:
         sys.exit(f"error: invalid argument: {unknown[0]}")
     if flags.batch_size == 256:
         sys.exit("error: failed to allocate the compute buffer")
+    if folder := os.environ.get("SCRIPTED_DEVICES"):
+        _hold_device(Path(folder))
     quantized = Path(flags.model).name.startswith("Q")
     pace = (1 if flags.flash_attn == "off" else 4) / (2 if quantized else 1)
     pace *= float(os.environ.get("SCRIPTED_PACE", 1))

@@ -10,16 +10,21 @@ from search_space.engines import get_engine
 from store.jobs import enqueue
 from store.tables import Run, Trial
 from tuner.decision import decide
+from tuner.fleet import Needs, online_offers
 from tuner.job import Job, add_event
-from tuner.records import Confirmation, TrialResult, Verdict, document
+from tuner.records import Confirmation, TrialResult, Tried, Verdict, document
 from tuner.report import ENDED, Phase
 from tuner.search import Search
+from tuner.standing import trial_view
+from tuner.steps.survey import is_choosing
 
 
 async def advance(job: Job) -> None:
     state = job.state
+    running = sum(trial.result is None for trial in state.trials)
     searching = state.baseline and not state.confirmation and not state.verdict
-    proposal = _propose(job) if searching else None  # Optuna takes its time, so not inside the transaction.
+    free = _able_workers(job) - running if searching else 0
+    proposal = _propose(job) if free > 0 else None  # Optuna takes its time, so not inside the transaction.
     with job.finish() as (session, run):
         if run.phase in ENDED:
             return
@@ -31,13 +36,23 @@ async def advance(job: Job) -> None:
             _start(session, run, "baseline")
         elif state.confirmation:
             if state.confirmation.ended:
-                _conclude(session, run, decide(state.confirmation, job.spec, state.baseline.protocol.slo))
-        elif any(trial.result is None for trial in state.trials):
+                _conclude(
+                    job, session, run, decide(state.confirmation, job.spec, state.baseline.protocol.slo)
+                )
+        elif is_choosing(job, session, run):
             return
         elif proposal:
-            _start_trial(job, session, run, proposal)
-        else:
+            _start_trial(job, session, run, proposal, and_another=free > 1)
+        elif not running:
             _end_search(job, session, run)
+
+
+def _able_workers(job: Job) -> int:
+    """Workers that share a device count as one."""
+    needs, now = Needs.model_validate(job.state.row.needs), time.time()
+    with job.lease.db.read() as session:
+        offers = online_offers(session).values()
+    return max(1, len({o.device for o in offers if not needs.unmet(o) and not o.unavailable(now)}))
 
 
 def _propose(job: Job) -> Candidate | None:
@@ -59,26 +74,34 @@ def _propose(job: Job) -> Candidate | None:
 
 
 def _start(session: Session, run: Run, phase: Phase) -> None:
-    run.phase, run.activity = phase, "waiting for a worker"
+    if run.phase != phase:
+        run.phase, run.activity = phase, "waiting for a worker"
     enqueue(session, run.id, phase)
 
 
-def _start_trial(job: Job, session: Session, run: Run, candidate: Candidate) -> None:
-    trial = Trial(run_id=run.id, number=len(job.state.trials) + 1, candidate=document(candidate))
-    session.add(trial)
-    run.phase, run.activity = "search", "waiting for a worker"
-    if misfit := get_engine(candidate.engine).misfit(candidate, job.setup.target_of(candidate)):
-        trial.result = document(TrialResult(status="unfit", reason=f"not launched: {misfit}"))
-        trial.finished_at = time.time()
+def _start_trial(job: Job, session: Session, run: Run, candidate: Candidate, *, and_another: bool) -> None:
+    misfit = get_engine(candidate.engine).misfit(candidate, job.setup.target_of(candidate))
+    result = TrialResult(status="unfit", reason=f"not launched: {misfit}") if misfit else None
+    number, run.phase = len(job.state.trials) + 1, "search"
+    session.add(
+        Trial(
+            run_id=run.id,
+            number=number,
+            candidate=document(candidate),
+            result=document(result) if result else None,
+            view=document(trial_view(job.goal, Tried(number, candidate, result))),
+        )
+    )
+    if not misfit:
+        enqueue(session, run.id, "trial", str(number))
+    if misfit or and_another:
         enqueue(session, run.id, "advance", job.lease.job_id)
-    else:
-        enqueue(session, run.id, "trial", str(trial.number))
 
 
 def _end_search(job: Job, session: Session, run: Run) -> None:
     leader, baseline = job.state.leader(), job.baseline
     if leader is None or leader.result is None or leader.result.status != "passed":
-        _conclude(session, run, _without_finalist(job))
+        _conclude(job, session, run, _without_finalist(job))
         return
     gate = leader.result.gate
     is_whole = gate is not None and gate.evidence.get("prompts") == len(job.reference())
@@ -110,7 +133,9 @@ def _without_finalist(job: Job) -> Verdict:
     )
 
 
-def _conclude(session: Session, run: Run, verdict: Verdict) -> None:
+def _conclude(job: Job, session: Session, run: Run, verdict: Verdict) -> None:
+    if verdict.outcome == "promoted" and job.spec.policy != "automatic":
+        verdict = verdict.model_copy(update={"outcome": "recommended"})
     run.verdict = document(verdict)
     add_event(session, run, verdict.reason)
     _start(session, run, "deploy")

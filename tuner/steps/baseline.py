@@ -6,21 +6,25 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from sqlalchemy.orm import Session
+
 from profiler.diagnosis import diagnose
 from profiler.replay.script import Script
 from profiler.sample import Sample
 from profiler.slo import Slo, format_seconds
 from profiler.unloaded import drain_s, fix_slo, probe
 from search_space.engines import get_engine
-from store.blobs import Blobs
+from store.blobs import keep_blobs, put_blob
+from store.tables import Run
 from tuner import budget
 from tuner.gates import fidelity
 from tuner.gates.prompts import gate_prompts
 from tuner.goals import GOALS, Goal
 from tuner.job import Job, add_event
-from tuner.records import Baseline, Protocol, Reading, Verdict, document
+from tuner.records import Baseline, Protocol, Reading, Setup, Verdict, document
 from tuner.report import GateResult
-from tuner.rig import Stand
+from tuner.rig import Rig, Stand
+from tuner.scripts import load_script
 
 DEFAULT_SLO = {"ttft_p90": "8x", "tpot_p90": "8x"}
 _ALONE_BELOW = 0.25
@@ -37,20 +41,29 @@ class _Stock:
 async def baseline(job: Job) -> None:
     try:
         async with asyncio.timeout(job.until_cut_off_s()):
-            found = await _measure(job)
+            found, reference = await measure(job, job.setup, job.rig)
     except TimeoutError:
         reason = "The budget ran out before the incumbent was measured. Give a larger --budget."
         with job.finish() as (_, run):
             run.verdict = document(Verdict(outcome="inconclusive", reason=reason))
         return
     with job.finish() as (session, run):
-        run.baseline = document(found)
+        run.baseline = document(with_reference(session, run, found, reference))
         for message in _findings(job, found):
             add_event(session, run, message)
 
 
-async def _measure(job: Job) -> Baseline:
-    setup, rig, (script, _) = job.setup, job.rig, job.scripts()
+def with_reference(session: Session, run: Run, found: Baseline, reference: list[fidelity.Answer]) -> Baseline:
+    digest = put_blob(session, fidelity.REFERENCE.dump_json(reference))
+    keep_blobs(session, [digest], run.endpoint, run.id)
+    return found.model_copy(update={"reference_blob": digest})
+
+
+async def measure(
+    job: Job, setup: Setup, rig: Rig, slo: Slo | None = None
+) -> tuple[Baseline, list[fidelity.Answer]]:
+    """`slo` is given where it has been fixed on other hardware."""
+    script = load_script(job.lease.db, job.spec, setup.target.context).split(job.spec.seed)[0]
     is_stock = setup.incumbent == setup.stock.candidate
     if not is_stock:
         await rig.run("Incumbent", setup.incumbent, script, lambda _: asyncio.sleep(0))
@@ -63,7 +76,7 @@ async def _measure(job: Job) -> Baseline:
         return _Stock(unloaded, reference, time.monotonic() - began)
 
     stock = (await rig.run("Stock", setup.stock.candidate, script, observe_stock)).value
-    goal = GOALS[job.spec.goal](setup, _protocol(job, script, stock.unloaded))
+    goal = GOALS[job.spec.goal](setup, _protocol(job, script, stock.unloaded, slo))
     window_s = budget.search_window_s(job.spec, goal.protocol)
 
     async def noise_floor(stand: Stand) -> GateResult:
@@ -88,21 +101,21 @@ async def _measure(job: Job) -> Baseline:
     )
     diagnosis = diagnose(goal.hardest(reading))
     remedies = get_engine(setup.incumbent.engine).remedies.get(diagnosis.bottleneck, ())
-    return Baseline(
+    found = Baseline(
         protocol=goal.protocol,
         unloaded=stock.unloaded,
         reading=reading,
         noisy=measured.noisy,
-        reference_blob=Blobs(job.settings).put_bytes(fidelity.REFERENCE.dump_json(stock.reference)),
         noise_floor=floor,
         diagnosis=diagnosis.model_copy(update={"knobs": tuple(k for k in remedies if k not in setup.held)}),
         schedule=budget.make_schedule(job.spec, goal.protocol, costs, job.left_s()),
     )
+    return found, stock.reference
 
 
-def _protocol(job: Job, script: Script, unloaded: Sample) -> Protocol:
+def _protocol(job: Job, script: Script, unloaded: Sample, fixed: Slo | None) -> Protocol:
     asked = job.spec.slo or ({} if job.spec.goal == "latency" else DEFAULT_SLO)
-    slo = fix_slo(Slo.parse(asked), unloaded)
+    slo = fixed or fix_slo(Slo.parse(asked), unloaded)
     unloaded_s = statistics.fmean(unloaded.latencies["e2e"].values)
     rate = script.requests_per_s if job.spec.traffic else None
     return Protocol(

@@ -4,6 +4,7 @@ import asyncio
 
 from profiler.replay.fillers import OutOfTextError
 from search_space.candidate import Candidate
+from store.home import disk_problem
 from tuner.budget import next_window_s
 from tuner.confirmation import Contest
 from tuner.gates import fidelity
@@ -54,12 +55,15 @@ async def confirm(job: Job) -> None:
                 state = state.model_copy(update={"rounds": [*state.rounds, played]})
                 with job.write() as (session, run):
                     run.confirmation = document(state)
+                    job.lease.forget_deaths(session)
                     add_event(
                         session, run, f"Pair {len(state.rounds)} of {state.pairs}: {_describe(job, played)}."
                     )
     except TimeoutError:
         state = state.model_copy(update={"broken_off": "the budget ran out. Give a larger --budget."})
     except (EngineError, OutOfTextError) as error:
+        if disk_problem(job.settings):
+            raise
         state = state.model_copy(update={"broken_off": str(error)})
     with job.finish() as (_, run):
         run.confirmation = document(state)

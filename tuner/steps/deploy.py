@@ -1,46 +1,72 @@
 """Asking the supervisor for the winner, and waiting until the gateway serves it."""
 
 import asyncio
-import time
 
 from sqlalchemy import select
+from sqlalchemy.orm import Session
 
 from deployer.routing import is_routed
 from search_space.errors import SetupError
 from store.tables import Deployment
-from tuner.job import Job, add_event
+from tuner.ending import end_run
+from tuner.job import Job
 from tuner.records import document
+from tuner.rollout import current_deployment, deployment_of, request
+
+_UNPLACED = "waiting for a worker of this hardware that may serve (see TRIMTAB_SERVES)"
+_STARTING = "waiting for the supervisor and the gateway to serve it"
 
 
 async def deploy(job: Job) -> None:
-    deployment_id = _request(job)
-    job.say("waiting for the supervisor and the gateway to serve it")
-    while not is_routed(job.lease.db, deployment_id):
+    is_external = job.spec.policy == "recommend"
+    deployment_id, said = None if is_external else _request(job), ""
+    while deployment_id and not is_routed(job.lease.db, deployment_id):
         with job.lease.db.read() as session:
-            deployment = session.get_one(Deployment, deployment_id)
+            deployment = session.get(Deployment, deployment_id)
+        if deployment is None or deployment.state == "failed":
+            raise SetupError(
+                f"the winner could not be served: {deployment.error if deployment else 'deleted'}"
+            )
         if deployment.state not in ("starting", "live"):
-            raise SetupError(f"the winner could not be served: {deployment.error or deployment.state}")
+            break  # Something else has been asked for since.
+        if (activity := _STARTING if deployment.machine else _UNPLACED) != said:
+            job.say(said := activity)
         await asyncio.sleep(0.25)
     with job.finish() as (session, run):
-        run.phase, run.activity, run.finished_at = "finished", "", time.time()
-        add_event(session, run, f"The endpoint {run.endpoint} is live.")
+        end_run(
+            session,
+            run,
+            "finished",
+            "The run ended." if is_external else f"The endpoint {run.endpoint} is live.",
+        )
 
 
 def _request(job: Job) -> str:
-    state = job.state
-    promoted = state.verdict and state.verdict.outcome == "promoted" and state.confirmation
-    recipe = document(
-        job.rig.recipe(state.trial(promoted.finalist).candidate if promoted else job.setup.incumbent)
-    )
+    state, verdict = job.state, job.state.verdict
+    assert verdict is not None
+    new = deployment_of(state, finalist=(promoted := verdict.outcome == "promoted"))
     with job.write() as (session, run):
-        wanted = select(Deployment).where(
-            Deployment.endpoint == run.endpoint, Deployment.state.in_(["starting", "live"])
-        )
-        latest = session.scalars(wanted.order_by(Deployment.created_at.desc())).first()
-        if latest is None or latest.recipe != recipe:
-            latest = Deployment(
-                endpoint=run.endpoint, run_id=run.id, machine=job.setup.target.device.machine, recipe=recipe
-            )
-            session.add(latest)
-            session.flush()
-        return latest.id
+        if earlier := session.scalar(select(Deployment.id).filter_by(run_id=run.id).limit(1)):
+            return earlier
+        latest = current_deployment(session, run.endpoint, "starting")
+        # A user who rolled back or promoted while this run measured has the last word.
+        if (
+            latest
+            and latest.state != "adopted"
+            and (latest.recipe == new.recipe or _overtaken(job, session, latest))
+        ):
+            if promoted and latest.recipe != new.recipe:
+                reason = f"{verdict.reason} But what serves was changed meanwhile, so it was not promoted."
+                run.verdict = document(
+                    verdict.model_copy(update={"outcome": "inconclusive", "reason": reason})
+                )
+            return latest.id
+        gain = verdict.gain.estimate if promoted and verdict.gain else None
+        return request(
+            session, new, "promoted" if promoted else "deployed", "trimtab", verdict.reason, gain
+        ).id
+
+
+def _overtaken(job: Job, session: Session, latest: Deployment) -> bool:
+    began_with = session.get(Deployment, job.setup.serving) if job.setup.serving else None
+    return latest.recipe != (began_with.recipe if began_with else None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from sqlalchemy import select
+from sqlalchemy.orm import Session
 
 from deployer.models import declared_context
 from deployer.models.checkpoint_files import adapter_rank, checkpoint_facts
@@ -19,9 +19,11 @@ from search_space.hardware import visible_gpus
 from search_space.knob import Kind
 from store.tables import Deployment, Run
 from tuner.contenders import Contenders, builds_to_try
+from tuner.fleet import Needs, hardware_name
 from tuner.job import Job, add_event
 from tuner.own_flags import own_flags
 from tuner.records import Setup, document
+from tuner.rollout import current_deployment
 from tuner.scripts import load_script
 
 _UNSHOWN: dict[Kind, str] = {
@@ -34,23 +36,33 @@ async def prepare(job: Job) -> None:
     setup = make_setup(job)
     builds = ", ".join(f"{t.build.name} {t.build.version} ({t.build.origin})" for t in setup.targets)
     with job.finish() as (session, run):
-        run.setup = document(setup)
+        run.setup, run.needs = document(setup), document(needs_of(job, setup))
         add_event(session, run, f"Tuning {builds}, on {setup.target.device.name}.")
         for note in setup.notes:
             add_event(session, run, note)
+
+
+def needs_of(job: Job, setup: Setup) -> Needs:
+    """From here on only workers like this one take part, or their results could not be compared."""
+    builds = {target.build.name: target.build.version for target in setup.targets}
+    found = {"hardware": setup.hardware, "accelerator": setup.target.build.accelerator, "builds": builds}
+    return Needs.model_validate(job.state.row.needs | found)
 
 
 def make_setup(job: Job) -> Setup:
     _check_machine(job)
     found = _contenders(job)
     stock, target = found.recipe, found.targets[0]
-    script = load_script(job.lease.db, job.settings, job.spec, target.context)
+    script = load_script(job.lease.db, job.spec, target.context)
     own_knobs = (
         get_engine(stock.candidate.engine)
         .space(target)
         .normalize(found.flags[stock.candidate.engine].candidate.knobs)
     )
-    incumbent = _serving(job, stock, found.targets) or stock.candidate.with_knobs(own_knobs)
+    with job.lease.db.read() as session:
+        serving = current_deployment(session, job.spec.name)
+        live = _live_candidate(job, session, serving, stock, found.targets) if serving else None
+    incumbent = live or stock.candidate.with_knobs(own_knobs)
     shown = {"speculation": script.is_real_text, "cache": script.knows_prefixes}
     unshown = [kind for kind in _UNSHOWN if not shown[kind]]
     knobs = [knob for own in found.targets for knob in get_engine(own.build.engine).declared]
@@ -59,7 +71,9 @@ def make_setup(job: Job) -> Setup:
         targets=tuple(found.targets),
         stock=stock,
         incumbent=incumbent,
-        commands={"stock": rig.command(stock.candidate), "incumbent": rig.command(incumbent)},
+        servers=rig.servers(incumbent),
+        hardware=hardware_name(job.settings),
+        serving=serving.id if serving else None,
         held=tuple({knob.name: None for knob in knobs if knob.kind in unshown}),
         turns_per_task=script.turns_per_session,
         price_per_hour=job.settings.price_per_hour,
@@ -68,8 +82,6 @@ def make_setup(job: Job) -> Setup:
 
 
 def _check_machine(job: Job) -> None:
-    if job.spec.goal == "cost" and job.settings.price_per_hour is None:
-        raise BadInputError("the cost objective needs the worker's price; set TRIMTAB_PRICE_PER_HOUR")
     if Slo.parse(job.spec.slo).has("watts") and EnergyCounter(visible_gpus()).joules() is None:
         raise BadInputError("the SLO limits watts, and neither NVML nor RAPL reports energy on this machine")
 
@@ -80,7 +92,7 @@ def _contenders(job: Job) -> Contenders:
     context = spec.context or first.context
     # The traffic's own faults are told before minutes go into installing.
     expected = context or declared_context(models.model, job.settings.cache, job.say)
-    script = load_script(job.lease.db, job.settings, spec, expected)
+    script = load_script(job.lease.db, spec, expected)
     script.split(spec.seed)
     recipe = Recipe(
         name=spec.name,
@@ -115,15 +127,14 @@ def _features(job: Job, flags: ParsedFlags, script: Script) -> Features:
     )
 
 
-def _serving(job: Job, stock: Recipe, targets: Sequence[Target]) -> Candidate | None:
-    """What is live now, unless the user has since asked for another model, context or baseline."""
-    with job.lease.db.read() as session:
-        live = session.execute(
-            select(Deployment.recipe, Run.spec)
-            .join(Run, Run.id == Deployment.run_id)
-            .where(Deployment.endpoint == job.spec.name, Deployment.state == "live")
-        ).first()
-    if live is None or live.spec.get("baseline") != job.spec.baseline:
+def _live_candidate(
+    job: Job, session: Session, live: Deployment, stock: Recipe, targets: Sequence[Target]
+) -> Candidate | None:
+    """What is live now, unless the user has since asked for another model, context, baseline or hardware."""
+    run = session.get_one(Run, live.run_id)
+    if run.spec.get("baseline") != job.spec.baseline or run.needs.get("hardware") != hardware_name(
+        job.settings
+    ):
         return None
     recipe = Recipe.model_validate(live.recipe)
     competes = any(target.build.name == recipe.candidate.build for target in targets)

@@ -8,13 +8,15 @@ from sqlalchemy import update
 from profiler.replay.fillers import OutOfTextError
 from search_space.candidate import Candidate
 from search_space.errors import SetupError
+from store.home import disk_problem
 from store.tables import Trial
 from tuner.gates import fidelity
 from tuner.job import Job, add_event
 from tuner.race import Leader, Race
-from tuner.records import TrialResult, document
+from tuner.records import TrialResult, Tried, document
 from tuner.report import GateResult
 from tuner.rig import EngineError, Stand
+from tuner.standing import trial_view
 
 _BORROWED_FROM_CONFIRMATION = 0.15
 
@@ -22,6 +24,7 @@ _BORROWED_FROM_CONFIRMATION = 0.15
 async def trial(job: Job) -> None:
     number, began = int(job.lease.subject), time.monotonic()
     candidate = job.state.trial(number).candidate
+    job.reference()  # Read now, so that the measuring needs no database.
     reserved_s = (1 - _BORROWED_FROM_CONFIRMATION) * job.schedule.confirm_s
     try:
         async with asyncio.timeout(job.left_s() - reserved_s):
@@ -32,7 +35,11 @@ async def trial(job: Job) -> None:
         result = TrialResult(status="crashed", reason=str(error), failure=error.kind)
     except (SetupError, OutOfTextError) as error:
         result = TrialResult(status="crashed", reason=str(error))
-    record(job, result.model_copy(update={"duration_s": time.monotonic() - began}))
+    if result.status == "crashed" and (problem := disk_problem(job.settings)):
+        raise SetupError(problem)  # That is no fault of the candidate's.
+    record(
+        job, result.model_copy(update={"duration_s": time.monotonic() - began, "worker": job.lease.holder})
+    )
 
 
 def record(job: Job, result: TrialResult) -> None:
@@ -41,9 +48,10 @@ def record(job: Job, result: TrialResult) -> None:
     knobs = ", ".join(f"{name}={value}" for name, value in candidate.knobs.items()) or "stock"
     described = f"{candidate.build}: {knobs}" if len(job.setup.targets) > 1 else knobs
     with job.finish() as (session, run):
+        view = document(trial_view(job.goal, Tried(number, candidate, result)))
         ours = update(Trial).filter_by(run_id=run.id, number=number)
-        session.execute(ours.values(result=document(result), finished_at=time.time()))
-        status = "takes the lead" if result.status == "passed" else result.status.replace("_", " ")
+        session.execute(ours.values(result=document(result), view=view, finished_at=time.time()))
+        status = "ahead" if result.status == "passed" else result.status.replace("_", " ")
         add_event(session, run, f"Trial {number} ({described}), {status}: {result.reason}")
 
 
@@ -56,9 +64,9 @@ async def _measure(job: Job, number: int, candidate: Candidate) -> TrialResult:
         stand.say("checking fidelity")
         return await fidelity.check(stand.client, job.reference(), job.limits, whole=False)
 
-    command = job.rig.command(candidate)
+    servers = job.rig.servers(candidate)
     race = Race(job.rig, job.goal, job.scripts()[0], job.baseline.schedule.search_window_s, leader, gate)
     measured = await race.run(number, candidate)
     return measured.value.model_copy(
-        update={"command": command, "noisy": measured.noisy, "launch_s": job.rig.launches_s[-1]}
+        update={"servers": servers, "noisy": measured.noisy, "launch_s": job.rig.launches_s[-1]}
     )

@@ -16,7 +16,10 @@ _CACHED = (
     "gen_ai.usage.cache_read_input_tokens",
     "llm.token_count.prompt_details.cache_read",
 )
-_OPERATION = ("gen_ai.operation.name", "llm.request.type", "openinference.span.kind")
+COUNTS = (*_INPUT, *_OUTPUT, *_CACHED)
+SESSION = ("gen_ai.conversation.id", "session.id")
+MODEL = ("gen_ai.request.model", "llm.model_name", "gen_ai.response.model")
+OPERATION = ("gen_ai.operation.name", "llm.request.type", "openinference.span.kind")
 _GENERATIONS = ("chat", "text_completion", "generate_content", "llm")
 
 _Key = tuple[str, str | None]
@@ -29,7 +32,7 @@ def _calls(file: TraceFile) -> Iterator[Call]:
     key: _Key
     for record in file.records():
         for span in spans_of(record):
-            key, operation = (span.trace, span.id), str(span.first(*_OPERATION)).lower()
+            key, operation = (span.trace, span.id), str(span.first(*OPERATION)).lower()
             parents[key] = span.parent
             if operation.startswith("embedding"):
                 file.skip("not a text generation")
@@ -51,8 +54,8 @@ def _call(file: TraceFile, span: Span) -> Call:
     return Call(
         file.line,
         latency_s=None if span.duration_ns is None else max(span.duration_ns, 0) / 1e9,
-        session=span.first("gen_ai.conversation.id", "session.id") or span.trace,
-        model=span.first("gen_ai.request.model", "llm.model_name", "gen_ai.response.model"),
+        session=span.first(*SESSION) or span.trace,
+        model=span.first(*MODEL),
         input_tokens=span.first(*_INPUT),
         output_tokens=span.first(*_OUTPUT),
         cached_tokens=span.first(*_CACHED),

@@ -1,3 +1,4 @@
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from store.tables import Endpoint, Run
 
 @pytest.fixture
 def settings(tmp_path: Path) -> Settings:
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home" / "machine").write_text(socket.gethostname())
     return Settings(home=tmp_path / "home", database_url=None)
 
 

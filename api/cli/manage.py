@@ -1,0 +1,161 @@
+"""The commands that read and change what a service holds. Each is one of its routes."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from api.cli.options import option
+from api.cli.terminal import JsonFlag, console, print_json, printable, say
+from api.errors import ServiceError
+
+if TYPE_CHECKING:
+    from api.cli.client import Client
+    from api.cli.connection import Connection
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The endpoint.")]
+NameOrRun = Annotated[
+    str, typer.Argument(metavar="NAME|RUN", help="An endpoint, for its latest run, or a run's id.")
+]
+Why = Annotated[str, option("TEXT", "Why, for the history.")]
+Wait = Annotated[bool, typer.Option(help="Stay until it is live.")]
+
+
+def list_all(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="List this endpoint's runs.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the endpoints, or one endpoint's runs."""
+    _list("runs" if name else "endpoints", name, as_json)
+
+
+def history(name: Name, as_json: JsonFlag = False) -> None:
+    """Show who changed what, and why."""
+    _list("history", name, as_json)
+
+
+def workers(as_json: JsonFlag = False) -> None:
+    """List the workers, with what they offer and do."""
+    _list("workers", None, as_json)
+
+
+def show(which: NameOrRun, as_json: JsonFlag = False) -> None:
+    """Show a run's report, as far as it has come."""
+    from api.cli.report_view import show_report
+
+    with _connection() as connection:
+        report = connection.client.report(_run_id(connection.client, which))
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+    else:
+        show_report(console(), report)
+
+
+def cancel(which: NameOrRun, as_json: JsonFlag = False) -> None:
+    """Cancel a run. What serves goes on serving."""
+    from api.cli.client import path
+
+    with _connection() as connection:
+        run = connection.client.call("POST", path("runs", _run_id(connection.client, which), "cancel"))
+    _tell(run, f"Run {run['id']} is {run['phase']}.", as_json)
+
+
+def promote(name: Name, reason: Why = "", wait: Wait = True, as_json: JsonFlag = False) -> None:
+    """Approve the latest run's recommendation."""
+    _deploy(name, "promote", reason, wait, as_json)
+
+
+def rollback(name: Name, reason: Why = "", wait: Wait = True, as_json: JsonFlag = False) -> None:
+    """Go back to what served before."""
+    _deploy(name, "rollback", reason, wait, as_json)
+
+
+def adopt(name: Name, reason: Why = "", as_json: JsonFlag = False) -> None:
+    """Record that you now serve the recommendation yourself."""
+    _deploy(name, "adopt", reason, False, as_json)
+
+
+def export(
+    name: Name,
+    format: Annotated[
+        str, option("FORMAT", "command (the default), compose, kubernetes or systemd.")
+    ] = "command",
+    image: Annotated[str | None, option("IMAGE", "The engine's container image.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Print the recommendation, or what serves, for running it yourself."""
+    from api.cli.client import path
+
+    with _connection() as connection:
+        asked = {"format": format} | ({"image": image} if image else {})
+        text = connection.client.request("GET", path("endpoints", name, "export"), params=asked).text
+    _tell({"format": format, "text": text}, text.rstrip("\n"), as_json)
+
+
+def delete(name: Name, as_json: JsonFlag = False) -> None:
+    """Stop serving an endpoint, and delete its runs and traffic."""
+    from api.cli.client import path
+
+    with _connection() as connection:
+        connection.client.request("DELETE", path("endpoints", name))
+    _tell({"deleted": name}, f"Deleted {name}.", as_json)
+
+
+@contextmanager
+def _connection() -> Iterator["Connection"]:
+    from api.cli.connection import connect
+    from store.settings import Settings
+
+    with connect(Settings(), api_only=True) as connection:
+        yield connection
+
+
+def _list(kind: str, name: str | None, as_json: bool) -> None:
+    from api.cli.client import path
+    from api.cli.list_views import show_list
+
+    with _connection() as connection:
+        items = list(connection.client.items(path("endpoints", name, kind) if name is not None else kind))
+    if as_json:
+        print_json({kind: items})
+    else:
+        show_list(console(), kind, items)
+
+
+def _run_id(client: "Client", which: str) -> str:
+    from search_space.errors import BadInputError
+
+    try:
+        latest = client.endpoint(which).run
+    except BadInputError:
+        return which
+    return latest.id if latest else which
+
+
+def _deploy(name: str, action: str, reason: str, wait: bool, as_json: bool) -> None:
+    from api.cli.client import path
+    from api.cli.wording import knob_list
+
+    with _connection() as connection:
+        client = connection.client
+        new = client.call("POST", path("endpoints", name, action), json={"reason": reason})
+        if new["state"] == "starting" and connection.embedded:
+            say("No service runs, so it goes live with the next `trimtab serve`.")
+        elif new["state"] == "starting" and wait:
+            say("Waiting for its engine. Ctrl-C leaves it starting.")
+            while (new := client.call("GET", path("endpoints", name, "deployments", new["id"])))[
+                "state"
+            ] == "starting":
+                time.sleep(0.5)
+    if new["state"] in ("failed", "retired"):
+        raise ServiceError(f"it did not go live: {new['error']}")
+    _tell(new, f"{name}: {new['engine']} with {knob_list(new['knobs'])} is {new['state']}.", as_json)
+
+
+def _tell(result: object, line: str, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        print(printable(line))

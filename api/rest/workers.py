@@ -1,0 +1,38 @@
+"""The fleet."""
+
+import time
+
+from fastapi import APIRouter
+from sqlalchemy import select
+
+from api.rest.context import Given
+from api.rest.paging import Paging
+from api.schemas import WorkerView
+from store.tables import Job, Worker
+from tuner.fleet import Offer
+
+router = APIRouter(tags=["service"])
+
+
+@router.get("/workers")
+def list_workers(context: Given, paging: Paging) -> list[WorkerView]:
+    now = time.time()
+    with context.db.read() as session:
+        workers = paging.page(session, select(Worker), Worker.id)
+        leased = session.scalars(select(Job).where(Job.state == "leased", Job.leased_until >= now))
+        jobs = {
+            job.holder: f"{job.kind} {job.subject * (job.kind != 'advance')}".strip()
+            + f" of run {job.run_id}"
+            for job in leased
+        }
+    return [
+        WorkerView(
+            **worker.offer,
+            id=worker.id,
+            machine=worker.machine,
+            online=worker.online_until > now,
+            unavailable_because=Offer.model_validate(worker.offer).unavailable(now),
+            job=jobs.get(worker.id),
+        )
+        for worker in workers
+    ]

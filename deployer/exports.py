@@ -1,0 +1,132 @@
+"""A configuration as files for running it without Trimtab. None holds a secret or an operator's variable."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any, Literal
+
+import yaml
+
+from deployer.launch import as_shell
+from search_space.engines import get_engine
+from search_space.engines.base import Server
+from search_space.errors import BadInputError
+
+Format = Literal["command", "compose", "kubernetes", "systemd"]
+_IMAGES = {"vllm": "vllm/vllm-openai:v{}", "sglang": "lmsysorg/sglang:v{}"}
+_CARD_RESOURCES = {"cuda": "nvidia.com/gpu", "rocm": "amd.com/gpu"}
+_PATH = re.compile(r"""(?:^|=|":")(/[^"]+)""")
+
+
+@dataclass(frozen=True)
+class Export:
+    name: str
+    engine: str
+    version: str
+    servers: list[Server]
+    cards: int
+    accelerator: str
+    image: str | None = None
+
+    def render(self, format: Format) -> str:
+        if format == "command":
+            return as_shell(self.servers) + "\n"
+        if len(self.servers) > 1:
+            raise BadInputError(
+                "this configuration is several servers behind a router; export it as a command"
+            )
+        return {"compose": self._compose, "kubernetes": self._kubernetes, "systemd": self._systemd}[format]()
+
+    def _systemd(self) -> str:
+        # systemd expands % and $ even within quotes.
+        script = as_shell(self.servers).replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+        script = script.replace("%", "%%").replace("$", "$$")
+        return (
+            f"[Unit]\nDescription={self.name} on {self.engine} {self.version}\nAfter=network.target\n\n"
+            f'[Service]\nExecStart=/bin/sh -c "{script}"\nRestart=always\n\n'
+            "[Install]\nWantedBy=multi-user.target\n"
+        )
+
+    def _compose(self) -> str:
+        server = self.servers[0]
+        service: dict[str, Any] = {
+            "image": self._image(),
+            "entrypoint": [word.replace("$", "$$") for word in self._entry_point()],
+            "environment": server.env,
+            "ports": [f"127.0.0.1:{server.port}:{server.port}"],
+            "volumes": [
+                {"type": "bind", "source": path, "target": path, "read_only": True}
+                for path in (own.replace("$", "$$") for own in self._paths())
+            ],
+            "ipc": "host",
+            "restart": "unless-stopped",
+        }
+        if self.accelerator == "cuda":
+            cards = {"driver": "nvidia", "count": self.cards, "capabilities": ["gpu"]}
+            service["deploy"] = {"resources": {"reservations": {"devices": [cards]}}}
+        elif self.accelerator == "rocm":
+            service["devices"] = ["/dev/kfd", "/dev/dri"]
+        return self._yaml({"services": {self._label(): service}})
+
+    def _kubernetes(self) -> str:
+        server, label, paths = self.servers[0], self._label(), list(enumerate(self._paths()))
+        resource = _CARD_RESOURCES.get(self.accelerator)
+        container = {
+            "name": "engine",
+            "image": self._image(),
+            "command": [word.replace("$", "$$") for word in self._entry_point()],
+            "env": [{"name": name, "value": value} for name, value in server.env.items()],
+            "ports": [{"containerPort": server.port}],
+            "readinessProbe": {"httpGet": {"path": get_engine(self.engine).ready_path, "port": server.port}},
+            "resources": {"limits": {resource: self.cards} if resource else {}},
+            "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}]
+            + [{"name": f"files-{n}", "mountPath": path, "readOnly": True} for n, path in paths],
+        }
+        volumes = [{"name": f"files-{n}", "hostPath": {"path": path}} for n, path in paths]
+        pod = {
+            "containers": [container],
+            "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}, *volumes],
+        }
+        template = {"metadata": {"labels": {"app": label}}, "spec": pod}
+        deployment = {"selector": {"matchLabels": {"app": label}}, "template": template}
+        service = {"selector": {"app": label}, "ports": [{"port": server.port}]}
+        return self._yaml(
+            {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": label}, "spec": deployment},
+            {"apiVersion": "v1", "kind": "Service", "metadata": {"name": label}, "spec": service},
+        )
+
+    def _entry_point(self) -> list[str]:
+        server = self.servers[0]
+        words = [PurePosixPath(server.command[0]).name, *server.command[1:]]
+        words[words.index("--host") + 1] = "0.0.0.0"
+        if not server.files:
+            return words
+        folders = shlex.join(["mkdir", "-p", *(str(path.parent) for path in server.files)])
+        return ["sh", "-c", f"{folders} && {as_shell([Server(words, server.port, files=server.files)])}"]
+
+    def _paths(self) -> list[str]:
+        """A GGUF is mounted with its folder, in which its other parts lie."""
+        server = self.servers[0]
+        found = (
+            PurePosixPath(path)
+            for text in (*server.command[1:], *server.files.values())
+            for path in _PATH.findall(text)
+        )
+        written = set(map(str, server.files))
+        return list(
+            {str(p.parent if p.suffix == ".gguf" else p): None for p in found if str(p) not in written}
+        )
+
+    def _image(self) -> str:
+        known = _IMAGES.get(self.engine) if self.accelerator == "cuda" else None
+        return self.image or (known.format(self.version.partition("+")[0]) if known else self.engine)
+
+    def _label(self) -> str:
+        label = re.sub(r"[^a-z0-9]+", "-", self.name.lower()).strip("-")
+        return (label if label[0].isalpha() else f"llm-{label}")[:63].rstrip("-")
+
+    def _yaml(self, *documents: object) -> str:
+        header = f"# Tuned on {self.engine} {self.version}. The image must have it on its PATH.\n"
+        header += "# The model's files are mounted from where they lie on the worker that tuned it.\n"
+        return header + yaml.safe_dump_all(documents, sort_keys=False)

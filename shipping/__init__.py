@@ -1,0 +1,1 @@
+"""Files for running a fleet: in containers, or as local processes."""

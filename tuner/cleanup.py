@@ -1,0 +1,77 @@
+"""Applying the retention limits, to the database and to this machine."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from sqlalchemy import delete, func, select
+from sqlalchemy.orm import Session
+
+from deployer.recipe import Models
+from deployer.retention import DAY_S, Removal, remove, remove_logs, remove_models
+from store.blobs import delete_unused
+from store.database import Database
+from store.settings import Settings
+from store.tables import Blob, BlobUse, Delivery, Deployment, IdempotencyKey, Job, Push, Run, Worker
+from tuner.report import ENDED
+
+_SERVING = ("starting", "live", "draining")
+
+
+def tidy_database(db: Database, settings: Settings, *, dry_run: bool = False) -> list[Removal]:
+    """Runs, trials and history stay. What goes is text, and what only a run in progress needs."""
+    oldest = time.time() - settings.keep_traffic_days * DAY_S
+    long_ended = select(Run.id).where(Run.finished_at < oldest)
+    with db.write() as session:
+        for table in (BlobUse, IdempotencyKey):
+            session.execute(delete(table).where(table.run_id.in_(long_ended)))
+        undeployed = long_ended.where(Run.id.not_in(select(Deployment.run_id)))
+        session.execute(delete(Job).where(Job.run_id.in_(undeployed)))
+        session.execute(delete(Delivery).where(Delivery.due_at.is_(None), Delivery.created_at < oldest))
+        in_use = select(Deployment.machine).where(
+            Deployment.state.in_(_SERVING), Deployment.machine.is_not(None)
+        )
+        session.execute(delete(Worker).where(Worker.online_until < oldest, Worker.machine.not_in(in_use)))
+        removed = {
+            "uploads and reference outputs": delete_unused(session, Blob.stored_at < oldest),
+            "pushes": session.scalars(
+                delete(Push).where(Push.created_at < oldest).returning(func.length(Push.spans))
+            ).all(),
+        }
+        if dry_run:
+            session.rollback()
+    removals = [
+        Removal("traffic", f"{len(sizes)} {what}", sum(sizes)) for what, sizes in removed.items() if sizes
+    ]
+    if removals and not dry_run:
+        db.scrub()
+    return removals
+
+
+def tidy_machine(
+    db: Database, settings: Settings, *, deleted_only: bool = False, dry_run: bool = False
+) -> list[Removal]:
+    """An engine's log may quote a prompt, so the logs of what was deleted do not wait for their time."""
+    with db.read() as session:
+        stale = list(_stale_logs(session, settings))
+        if deleted_only:
+            return [remove("log", path, dry_run) for path in stale]
+        pinned = [
+            *session.scalars(select(Run.pinned_model).where(Run.phase.not_in(ENDED))),
+            *session.scalars(select(Deployment.recipe["models"]).where(Deployment.state.in_(_SERVING))),
+        ]
+    in_use = {own.folder(settings.cache) for models in pinned for own in Models.model_validate(models).all}
+    return [*remove_logs(settings, stale, dry_run=dry_run), *remove_models(settings, in_use, dry_run=dry_run)]
+
+
+def _stale_logs(session: Session, settings: Settings) -> Iterator[Path]:
+    oldest = time.time() - settings.keep_logs_days * DAY_S
+    runs = {path.name: path for path in (settings.home / "logs" / "runs").glob("*")}
+    kept = select(Run.id).where(Run.id.in_(runs), func.coalesce(Run.finished_at, oldest) >= oldest)
+    yield from (runs[name] for name in runs.keys() - set(session.scalars(kept)))
+    logs = {path: path.name.partition(".")[0] for path in (settings.home / "logs" / "deployments").glob("*")}
+    recent = Deployment.state.in_(_SERVING) | (
+        func.coalesce(Deployment.retired_at, Deployment.created_at) >= oldest
+    )
+    wanted = set(session.scalars(select(Deployment.id).where(Deployment.id.in_(logs.values()), recent)))
+    yield from (path for path, name in logs.items() if name not in wanted)

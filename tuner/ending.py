@@ -1,0 +1,33 @@
+"""The one way in which a run ends."""
+
+import time
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from deployer.history import Happening, record
+from store.jobs import cancel_jobs
+from store.tables import Event, Run, Trial
+from tuner.records import TrialResult, Verdict, document
+from tuner.report import Phase
+
+
+def end_run(session: Session, run: Run, phase: Phase, message: str, actor: str = "trimtab") -> None:
+    """The run's row must be locked."""
+    cancel_jobs(session, run.id)
+    run.phase, run.activity, run.finished_at = phase, "", time.time()
+    unfinished = TrialResult(status="stopped_early", reason="the run ended first")
+    for trial in session.scalars(select(Trial).where(Trial.run_id == run.id, Trial.result.is_(None))):
+        trial.result = document(unfinished)
+        trial.view = trial.view | {"status": unfinished.status, "reason": unfinished.reason}
+    session.add(Event(run_id=run.id, message=message))
+    verdict = Verdict.model_validate(run.verdict) if run.verdict and phase == "finished" else None
+    happening = Happening(
+        action="run_finished",
+        actor=actor,
+        reason=verdict.reason if verdict else (run.failure or {}).get("message", message),
+        run_id=run.id,
+        outcome=verdict.outcome if verdict else phase,
+        gain=verdict.gain.estimate if verdict and verdict.gain else None,
+    )
+    record(session, run.endpoint, happening)

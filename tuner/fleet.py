@@ -1,0 +1,112 @@
+"""What workers offer, what runs need, and which go together."""
+
+import time
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from sqlalchemy import select, update
+from sqlalchemy.orm import Session
+
+from search_space.build import Accelerator
+from search_space.engines.llama_server import LlamaServer
+from search_space.hardware import detect_device
+from store.database import Database, insert_new
+from store.hours import is_within
+from store.jobs import Waiting
+from store.settings import Settings
+from store.tables import Worker
+from tuner.report import View
+
+INSTALLED_ON_DEMAND = LlamaServer.name
+BOOKKEEPING = ("advance", "deploy")
+"""Jobs that only read and write the database, so that any worker can do them at any hour."""
+
+
+class Offer(View):
+    hardware: str
+    """Workers of one name count as alike."""
+    device: str
+    builds: dict[str, str]
+    """The version of each."""
+    price_per_hour: float | None = None
+    hours: str | None = None
+    time_zone: str | None = None
+    utc_offset_s: int = 0
+    serves: bool = True
+    problem: str | None = None
+
+    def unavailable(self, now: float) -> str | None:
+        zone = ZoneInfo(self.time_zone or "UTC")
+        local = datetime.fromtimestamp(now + (0 if self.time_zone else self.utc_offset_s), zone)
+        return (
+            f"its hours are {self.hours}" if self.hours and not is_within(self.hours, local) else self.problem
+        )
+
+
+class Needs(View):
+    hardware: str | None = None
+    accelerator: Accelerator | None = None
+    builds: Mapping[str, str | None] = {}
+    """With the version that the run began on, once it has."""
+    priced: bool = False
+    paths: tuple[str, ...] = ()
+    """Local models. Only a worker can tell whether it has them."""
+
+    def unmet(self, offer: Offer) -> str | None:
+        if self.hardware not in (None, offer.hardware):
+            return f"it is {offer.hardware}, not {self.hardware}"
+        if self.priced and offer.price_per_hour is None:
+            return "it has no TRIMTAB_PRICE_PER_HOUR"
+        for name, version in self.builds.items():
+            if name not in offer.builds and name != INSTALLED_ON_DEMAND:
+                return f"it lacks {name}"
+            if version not in (None, offer.builds.get(name, version)):
+                return f"its {name} is {offer.builds[name]}, not {version}"
+        return None
+
+
+def hardware_name(settings: Settings) -> str:
+    return settings.hardware or detect_device().name
+
+
+def needs_of(job: Waiting) -> Needs:
+    needs = Needs.model_validate(job.needs)
+    if job.kind == "survey":
+        return Needs(
+            hardware=job.subject, priced=True, paths=needs.paths, builds=dict.fromkeys(list(needs.builds)[:1])
+        )
+    return Needs() if job.kind in BOOKKEEPING else needs
+
+
+def obstacle(job: Waiting, offer: Offer, now: float) -> str | None:
+    """Why a worker cannot take the job now."""
+    return None if job.kind in BOOKKEEPING else needs_of(job).unmet(offer) or offer.unavailable(now)
+
+
+def why_waiting(job: Waiting, offers: dict[str, Offer], now: float) -> str:
+    if not offers:
+        return "waiting for a worker: none is online; start one with `trimtab worker`"
+    obstacles = {worker: obstacle(job, offer, now) for worker, offer in offers.items()}
+    if None not in obstacles.values():
+        return f"no worker can take it: {'; '.join(f'{w}: {why}' for w, why in list(obstacles.items())[:8])}"
+    paths = needs_of(job).paths
+    return f"waiting for a free worker that has {', '.join(paths)}" if paths else "waiting for a free worker"
+
+
+def online_workers(session: Session) -> Sequence[Worker]:
+    return session.scalars(select(Worker).where(Worker.online_until > time.time()).order_by(Worker.id)).all()
+
+
+def online_offers(session: Session) -> dict[str, Offer]:
+    return {worker.id: Offer.model_validate(worker.offer) for worker in online_workers(session)}
+
+
+def announce(db: Database, worker_id: str, machine: str, offer: Offer, for_s: float) -> None:
+    now = time.time()
+    told = {"offer": offer.model_dump(mode="json"), "online_until": now + for_s}
+    with db.write() as session:
+        if not insert_new(session, Worker, id=worker_id, machine=machine, online_at=now, **told):
+            own = update(Worker).filter_by(id=worker_id)
+            session.execute(own.where(Worker.online_until < now).values(online_at=now))
+            session.execute(own.values(told))

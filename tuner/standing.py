@@ -1,0 +1,72 @@
+"""What lists show of a run and its trials. It is worked out as they are stored, so that reading is quick."""
+
+from store.tables import Run
+from tuner.goals import GOALS, Goal
+from tuner.records import RunState, Tried, Verdict
+from tuner.report import Failure, Progress, TrialView, View
+from tuner.spec import TuneSpec
+
+
+class Standing(View):
+    trials_finished: int = 0
+    incumbent_value: float | None = None
+    best: TrialView | None = None
+
+
+def goal_of(state: RunState) -> Goal | None:
+    return (
+        GOALS[state.spec.goal](state.setup, state.baseline.protocol)
+        if state.setup and state.baseline
+        else None
+    )
+
+
+def standing(state: RunState) -> Standing:
+    goal, leader = goal_of(state), state.leader()
+    speed = state.baseline.reading.speed if state.baseline else None
+    return Standing(
+        trials_finished=sum(trial.result is not None for trial in state.trials),
+        incumbent_value=goal.value(speed) if goal and speed else None,
+        best=trial_view(goal, leader) if leader else None,
+    )
+
+
+def trial_view(goal: Goal | None, trial: Tried) -> TrialView:
+    view = TrialView(
+        number=trial.number, engine=trial.candidate.build, knobs=trial.candidate.knobs, status="running"
+    )
+    if (result := trial.result) is None:
+        return view
+    speed = result.reading.speed if result.reading else None
+    return view.model_copy(
+        update={
+            "status": result.status,
+            "value": goal.value(speed) if goal and speed else None,
+            "reason": result.reason,
+            "gates": [result.gate] if result.gate else [],
+            "noisy": result.noisy,
+            "duration_s": result.duration_s,
+            "worker": result.worker,
+        }
+    )
+
+
+def progress(run: Run) -> Progress:
+    spec, verdict = (
+        TuneSpec.model_validate(run.spec),
+        Verdict.model_validate(run.verdict) if run.verdict else None,
+    )
+    return Progress.model_validate(
+        {
+            **dict(Standing.model_validate(run.standing)),
+            **{name: getattr(run, name) for name in ("id", "endpoint", "phase", "activity", "spent_s")},
+            "created_at": run.created_at,
+            "objective": spec.goal,
+            "unit": GOALS[spec.goal].unit,
+            "budget_s": spec.budget,
+            "outcome": verdict and verdict.outcome,
+            "gain": verdict and verdict.gain,
+            "gain_over_stock": verdict and verdict.gain_over_stock,
+            "failure": run.failure and Failure.model_validate(run.failure),
+        }
+    )

@@ -1,0 +1,85 @@
+"""Under the cost objective: stock on each kind of hardware, to go on where tokens cost least."""
+
+import asyncio
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from search_space.errors import SetupError
+from store import tables
+from store.jobs import enqueue
+from store.tables import Run
+from tuner.fleet import Needs, online_offers
+from tuner.gates.fidelity import Answer
+from tuner.goals import Cost
+from tuner.job import Job, add_event
+from tuner.records import Survey, document
+from tuner.steps import baseline, prepare
+
+
+async def survey(job: Job) -> None:
+    job.clock_runs = False
+    setup = prepare.make_setup(job)
+    rig = job.rig_for(setup.stock, setup.target.device)
+    try:
+        async with rig.holding_device(), asyncio.timeout(job.until_cut_off_s()):
+            job.clock_runs = True
+            found, reference = await baseline.measure(job, setup, rig, job.baseline.protocol.slo)
+    except TimeoutError:
+        raise SetupError("the budget ran out") from None
+    record(job, (Survey(setup=setup, baseline=found), reference))
+
+
+def record(job: Job, measured: tuple[Survey, list[Answer]] | None, error: str = "") -> None:
+    with job.finish() as (session, run):
+        found = Survey(error=error)
+        if measured and measured[0].baseline:
+            kept = baseline.with_reference(session, run, measured[0].baseline, measured[1])
+            found = Survey(setup=measured[0].setup, baseline=kept)
+        run.surveys = (run.surveys or {}) | {job.lease.subject: document(found)}
+
+
+def is_choosing(job: Job, session: Session, run: Run) -> bool:
+    """Starts the surveys, waits for them, and moves the run. False once its hardware is settled."""
+    state, setup = job.state, job.setup
+    if job.spec.goal != "cost" or job.spec.hardware or setup.serving or setup.hardware in state.surveys:
+        return False
+    states = session.scalars(select(tables.Job.state).filter_by(run_id=run.id, kind="survey")).all()
+    if not states:
+        able = Needs(priced=True, builds={setup.target.build.name: None})
+        kinds = {offer.hardware for offer in online_offers(session).values() if not able.unmet(offer)}
+        for kind in sorted(kinds - {setup.hardware}):
+            enqueue(session, run.id, "survey", kind)
+        if len(kinds | {setup.hardware}) > 1:
+            return True
+    # A survey that ended after this step read the run is followed by another such step.
+    if any(own in ("queued", "leased") for own in states) or states.count("done") != len(state.surveys):
+        return True
+    _choose(job, session, run, state.surveys | {setup.hardware: Survey(setup=setup, baseline=job.baseline)})
+    enqueue(session, run.id, "advance", job.lease.job_id)
+    return True
+
+
+def _choose(job: Job, session: Session, run: Run, surveys: dict[str, Survey]) -> None:
+    costs = {kind: cost for kind, own in surveys.items() if (cost := _cost(own)) is not None}
+    chosen = surveys[min(costs, key=costs.__getitem__, default=job.setup.hardware)]
+    assert chosen.setup and chosen.baseline
+    setup = chosen.setup
+    if len(surveys) > 1:
+        figures = (
+            f"{kind}: {f'${costs[kind]:.3g}' if kind in costs else own.error or 'it missed the SLO'}"
+            for kind, own in sorted(surveys.items())
+        )
+        note = f"Chose {setup.hardware} by stock's cost of a million tokens, in one launch each."
+        note += f" {'; '.join(figures)}."
+        setup = setup.model_copy(update={"notes": (*setup.notes, note)})
+        add_event(session, run, note)
+    run.surveys = {kind: document(Survey(error=own.error)) for kind, own in surveys.items()}
+    run.setup, run.baseline = document(setup), document(chosen.baseline)
+    run.needs = document(prepare.needs_of(job, setup))
+
+
+def _cost(found: Survey) -> float | None:
+    if found.setup and found.baseline and (speed := found.baseline.reading.speed):
+        return Cost(found.setup, found.baseline.protocol).value(speed)
+    return None
