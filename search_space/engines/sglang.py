@@ -206,6 +206,8 @@ class Sglang(CheckpointEngine):
             yield "a branching NGRAM draft on pages of several tokens needs flashinfer"
         if values["weights"] in ("F16", "BF16") and values["moe_kernel"] == "deep_gemm":
             yield "the deep_gemm experts need FP8 weights"
+        if values["moe_kernel"] == "flashinfer_cutlass" and values["weights"] not in ("F16", "BF16", "NVFP4"):
+            yield "the flashinfer_cutlass experts need 16-bit or NVFP4 weights"
 
     def host_cache_bytes(self, values: Chosen, target: Target) -> float:
         if not values["host_cache"]:

@@ -152,7 +152,7 @@ def test_metrics_count_runs_and_requests(api, submit):
 def test_the_command_line_lists_shows_cancels_and_deletes(submit, capsys):
     started = submit().json()["run"]["id"]
     for arguments, shown in [
-        ("list", "waiting for a worker"),
+        ("list", "prepare"),
         ("show chat", f"Run {started}, prepare"),
         (f"cancel {started}", "is cancelled"),
         ("list chat", "cancelled"),

@@ -1,3 +1,4 @@
+import os
 import random
 import subprocess
 import sys
@@ -199,10 +200,13 @@ while due := [job.job_id for job in waiting_jobs(db)]:
 """
 
 
-def test_racing_processes_share_no_device_and_repeat_no_job(db: Database, settings: Settings) -> None:
+def test_racing_processes_share_no_device_and_repeat_no_job(db: Database, settings: Settings, stack) -> None:
     ids = queue(db, 30)
     command = [sys.executable, "-c", RACER, str(settings.home)]
-    racers = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(4)]
+    racers = [
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | stack)
+        for _ in range(4)
+    ]
     for racer in racers:
         assert racer.stdout and racer.stdout.readline() == b"ready\n"
     for racer in racers:
