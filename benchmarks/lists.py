@@ -70,7 +70,9 @@ def slowest_ms(settings: Settings, trials: int) -> float:
                 assert len(answers[0].json()) == 200, answers[0].text[:300]
                 times = sorted(answer.elapsed.total_seconds() * 1000 for answer in answers)
                 print(
-                    f"{db.engine.dialect.name} {route[:-1]}: median {times[REPEATS // 2]:.0f} ms, slowest {times[-1]:.0f} ms"
+                    db.engine.dialect.name,
+                    route[:-1],
+                    f"median {times[REPEATS // 2]:.0f} ms, slowest {times[-1]:.0f} ms",
                 )
                 slowest = max(slowest, times[-1])
     return slowest
