@@ -1,17 +1,19 @@
 import itertools
 from contextlib import ExitStack
 
+import hypothesis
 import psycopg
 import pytest
-from hypothesis import settings
 
 from deployer.processes import GuardedProcess
 from shipping.servers import Servers
+from store.database import Database
 from store.settings import Settings
+from store.tables import Endpoint, Run
 from tests.support.homes import until
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
 
 CACHE = Settings().cache
 _numbers = itertools.count()
@@ -39,3 +41,16 @@ def stack(request) -> dict[str, str]:
     with psycopg.connect(own.database_url(), autocommit=True) as connection:
         connection.execute(f"CREATE DATABASE {name}")
     return {"TRIMTAB_DATABASE_URL": own.database_url(name), "TRIMTAB_BROKER_URL": own.broker_url}
+
+
+@pytest.fixture
+def db(settings):
+    """A database with the endpoint "chat" and its run "run"."""
+    db = Database(settings)
+    db.migrate()
+    with db.write() as session:
+        session.add(Endpoint(name="chat", spec={}))
+        session.flush()
+        session.add(Run(id="run", endpoint="chat", spec={}, pinned_model={}))
+    yield db
+    db.close()

@@ -17,7 +17,11 @@ def main() -> None:
     settings = Settings()
 
     def prepare(recipe: Document, port: int, report: Callable[[str], None]) -> Launch:
-        if not (settings.advertise_host and settings.gateway_key):
+        if (
+            settings.advertise_host is None
+            or settings.advertise_host == "127.0.0.1"
+            or not settings.gateway_key
+        ):
             return Recipe.model_validate(recipe).launch(settings, port=port, report=report)
         launch = Recipe.model_validate(recipe).launch(settings, port=(inner := free_port()), report=report)
         return launch.relayed(inner, settings.advertise_host, port, settings.gateway_key.get_secret_value())

@@ -3,11 +3,10 @@
 import json
 from contextlib import closing
 
-import openai
 import pytest
 
 from store.settings import Settings
-from tests.support.homes import OwnHome
+from tests.support.homes import OwnHome, streamed_reply
 
 pytestmark = [pytest.mark.real_engine, pytest.mark.timeout(900)]
 
@@ -43,11 +42,4 @@ def test_a_real_model_is_tuned_and_served(tmp_path):
         assert report["gates"][-1]["verdict"] == "passed"
         assert report["incumbent_value"] > 0
 
-        stream = openai.OpenAI(base_url=report["url"], api_key="none").chat.completions.create(
-            model=report["endpoint"],
-            messages=[{"role": "user", "content": "What is the capital of France?"}],
-            temperature=0,
-            max_tokens=24,
-            stream=True,
-        )
-        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices)
+        assert "Paris" in streamed_reply(report, "What is the capital of France?")

@@ -3,7 +3,6 @@
 import json
 import re
 
-import openai
 import pytest
 
 from api.cli.demo import MODEL
@@ -14,6 +13,7 @@ from search_space.candidate import Candidate
 from search_space.hardware import detect_device
 from store.settings import Settings
 from tests.support.builders import make_script, text_sessions
+from tests.support.homes import streamed_reply
 from tuner.gates import fidelity
 from tuner.gates.prompts import gate_prompts
 from tuner.rig import Rig
@@ -39,14 +39,7 @@ def tune(home, *options) -> dict:
     assert report["outcome"] in ("promoted", "kept", "inconclusive")
     assert report["gates"][-1]["verdict"] == "passed"
     assert not [trial for trial in report["trials"] if trial["status"] in ("running", "crashed")]
-    stream = openai.OpenAI(base_url=report["url"], api_key="none").chat.completions.create(
-        model=report["endpoint"],
-        messages=[{"role": "user", "content": "What is the capital of France?"}],
-        temperature=0,
-        max_tokens=24,
-        stream=True,
-    )
-    assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices)
+    assert "Paris" in streamed_reply(report, "What is the capital of France?")
     return report
 
 

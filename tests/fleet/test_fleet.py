@@ -153,7 +153,12 @@ def test_the_cost_objective_chooses_the_hardware_on_which_tokens_cost_least(tmp_
             0, serves=False, TRIMTAB_HARDWARE="dear", TRIMTAB_PRICE_PER_HOUR=1000, SCRIPTED_PACE=3
         )
         fleet.start_worker(
-            1, serves=False, TRIMTAB_HARDWARE="cheap", TRIMTAB_PRICE_PER_HOUR=1, SCRIPTED_PACE=3
+            1,
+            serves=False,
+            TRIMTAB_HARDWARE="cheap",
+            TRIMTAB_PRICE_PER_HOUR=1,
+            TRIMTAB_SERVES=0,
+            SCRIPTED_PACE=3,
         )
         until(lambda: len(fleet.get("workers")) == 2)
         traffic = fleet.upload(questions())
@@ -166,6 +171,7 @@ def test_the_cost_objective_chooses_the_hardware_on_which_tokens_cost_least(tmp_
             "policy": "recommend",
         }
         report = fleet.report(fleet.submit("chat", traffic, **options))
+        until(lambda: "may serve" in fleet.get(f"runs/{unserved}")["activity"])
         assert "it lacks vllm" in fleet.get(f"runs/{impossible}")["activity"]
     assert report["hardware"] == "cheap"
     assert any("cheap: $" in note and "dear: $" in note for note in report["notes"])

@@ -1,26 +1,10 @@
-from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
-from store.database import Database
 from store.settings import Settings
-from store.tables import Endpoint, Run
 
 
 @pytest.fixture
 def settings(tmp_path: Path, stack) -> Settings:
     return Settings(home=tmp_path / "a home?", database_url=stack.get("TRIMTAB_DATABASE_URL"))
-
-
-@pytest.fixture
-def db(settings: Settings) -> Iterator[Database]:
-    """A database with the endpoint "chat" and its run "run"."""
-    db = Database(settings)
-    db.migrate()
-    with db.write() as session:
-        session.add(Endpoint(name="chat", spec={}))
-        session.flush()
-        session.add(Run(id="run", endpoint="chat", spec={}, pinned_model={}))
-    yield db
-    db.close()

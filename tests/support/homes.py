@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+import openai
 import psutil
 from sqlalchemy import select
 
@@ -73,3 +74,15 @@ class OwnHome:
             process.terminate()
             process.stdout.close()
             process.wait()
+
+
+def streamed_reply(report: dict, question: str, max_tokens: int = 24) -> str:
+    """From the endpoint that a run left serving, through OpenAI's own client."""
+    stream = openai.OpenAI(base_url=report["url"], api_key="none").chat.completions.create(
+        model=report["endpoint"],
+        messages=[{"role": "user", "content": question}],
+        temperature=0,
+        max_tokens=max_tokens,
+        stream=True,
+    )
+    return "".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices)

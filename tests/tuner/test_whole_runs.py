@@ -12,7 +12,7 @@ import pytest
 
 from tests.deployer.models.fakes import write_gguf
 from tests.support import scripted_engine, scripted_vllm
-from tests.support.homes import OwnHome, is_gone, until
+from tests.support.homes import OwnHome, is_gone, streamed_reply, until
 
 pytestmark = pytest.mark.timeout(240)
 
@@ -73,11 +73,7 @@ def test_the_sound_gain_is_promoted_and_served(home):
     assert trials["gate_failed"]["knobs"]["weights"] == "Q8_0"
     assert "out of memory" in trials["crashed"]["reason"]
 
-    client = openai.OpenAI(base_url=report["url"], api_key="none")
-    stream = client.chat.completions.create(
-        model="tiny", messages=[{"role": "user", "content": "Hello"}], max_tokens=3, stream=True
-    )
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices) == "x x x "
+    assert streamed_reply(report, "Hello", max_tokens=3) == "x x x "
     *measured, (serving, flags) = home.launches()
     assert "--flash-attn off" in flags
     assert all(is_gone(pid) for pid, _ in measured)

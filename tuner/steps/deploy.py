@@ -13,13 +13,14 @@ from tuner.job import Job
 from tuner.records import document
 from tuner.rollout import current_deployment, deployment_of, request
 
+_POLL_S, _STALLED_S = 0.25, 10.0
 _UNPLACED = "waiting for a worker of this hardware that may serve (see TRIMTAB_SERVES)"
 _STARTING = "waiting for the supervisor and the gateway to serve it"
 
 
 async def deploy(job: Job) -> None:
     is_external = job.spec.policy == "recommend"
-    deployment_id, said = None if is_external else _request(job), ""
+    deployment_id, said, stalled = None if is_external else _request(job), "", 0
     while deployment_id and not is_routed(job.lease.db, deployment_id):
         with job.lease.db.read() as session:
             deployment = session.get(Deployment, deployment_id)
@@ -29,9 +30,12 @@ async def deploy(job: Job) -> None:
             )
         if deployment.state not in ("starting", "live"):
             break  # Something else has been asked for since.
+        is_starting = deployment.machine and deployment.state == "starting"
+        if not is_starting and (stalled := stalled + 1) > _STALLED_S / _POLL_S:
+            return  # The job goes back in line, so that it keeps no worker from other runs.
         if (activity := _STARTING if deployment.machine else _UNPLACED) != said:
             job.say(said := activity)
-        await asyncio.sleep(0.25)
+        await asyncio.sleep(_POLL_S)
     with job.finish() as (session, run):
         end_run(
             session,
