@@ -163,6 +163,7 @@ def test_the_cost_objective_chooses_the_hardware_on_which_tokens_cost_least(tmp_
         until(lambda: len(fleet.get("workers")) == 2)
         traffic = fleet.upload(questions())
         impossible = fleet.submit("other", traffic, engine="vllm")
+        unserved = fleet.submit("unserved", traffic, max_trials=0, hardware="cheap")
         options = {
             "objective": "cost",
             "slo": {"ttft_p50": "1s"},
