@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# The tests start hundreds of processes, each of which would else compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo fleet test test-engines lint pins
 

@@ -1,5 +1,6 @@
 """The REST API on a thread, which leaves the main thread to signals and the terminal."""
 
+import gc
 import socket
 import threading
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ def answering(context: Context, listener: socket.socket) -> Iterator[None]:
             thread.join(0.02)
             if not thread.is_alive():
                 raise ServiceError(f"the API did not start; see logs/api.log under {context.settings.home}")
+        gc.freeze()  # A full collection over the imported libraries would stall an answer for 200 ms.
         yield
     finally:
         context.closing.set()
