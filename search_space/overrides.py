@@ -22,18 +22,18 @@ class Override(BaseModel):
 
     def apply(self, knob: Knob) -> Knob:
         def read(value: KnobValue) -> KnobValue:
-            return knob.read(value, f"space: {knob.name}")
+            return knob.read(value, f"{knob.name}")
 
         if self.fix is not None:
             if self.exclude or self.widen:
-                raise BadInputError(f"space: {knob.name} is fixed, so it has nothing to exclude or widen")
+                raise BadInputError(f"{knob.name} is fixed, so it has nothing to exclude or widen")
             return replace(knob, values=(), fixed=read(self.fix))
         if self.exclude == "all":
             return replace(knob, values=())
         excluded = set(map(read, self.exclude))
         if knob.default in excluded:
             raise BadInputError(
-                f"space: {knob.default} is the default of {knob.name}, which stock has; fix another value"
+                f"{knob.default} is the default of {knob.name}, which stock has; fix another value"
             )
         values = dict.fromkeys((*knob.values, *map(read, self.widen)))
         return replace(knob, values=tuple(value for value in values if value not in excluded))

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from contextlib import suppress
 
 from search_space.build import Accelerator
 from search_space.engines.base import Engine, Signal
@@ -10,7 +11,8 @@ from search_space.engines.sglang import Sglang
 from search_space.engines.tensorrt_llm import TensorrtLlm
 from search_space.engines.vllm import Vllm
 from search_space.errors import BadInputError
-from search_space.overrides import Overrides
+from search_space.knob import Knob
+from search_space.overrides import Override, Overrides
 
 ENGINES: dict[str, Engine] = {e.name: e for e in (Vllm(), Sglang(), TensorrtLlm(), LlamaServer())}
 
@@ -49,9 +51,17 @@ def check_overrides(overrides: Overrides) -> None:
         own, _, name = key.rpartition(".")
         if own and own not in ENGINES:
             raise BadInputError(f"unknown engine {own[:64]!r}; choose from {', '.join(ENGINES)}")
-        known = {
-            knob.name for engine in ENGINES.values() for knob in engine.declared if own in ("", engine.name)
-        }
-        if name not in known:
+        knobs = [knob for engine in ENGINES.values() for knob in engine.declared if own in ("", engine.name)]
+        if name not in (known := {knob.name for knob in knobs}):
             guess = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
             raise BadInputError(f"{key[:64]!r} is no knob{guess}")
+        _check_values(overrides[key], [knob for knob in knobs if knob.name == name])
+
+
+def _check_values(override: Override, namesakes: list[Knob]) -> None:
+    """Engines may give one name different types, so it is enough that one can read the values."""
+    for knob in namesakes[1:]:
+        with suppress(BadInputError):
+            override.apply(knob)
+            return
+    override.apply(namesakes[0])

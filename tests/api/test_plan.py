@@ -66,6 +66,7 @@ def test_a_space_file_changes_every_command(plan, tmp_path, encoding):
         ("max_sequence: 4", "did you mean max_sequences"),
         ("max_sequences: {wide: [4]}", "--space max_sequences wide"),
         ("attention: --trust-remote-code", "is not a value"),
+        ("vllm:\n  memory_share:", "--space: memory_share needs a number"),
         ("- a list", "must map knobs"),
         ("a: [", "not YAML"),
     ],

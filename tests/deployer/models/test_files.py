@@ -16,7 +16,7 @@ Prepare = Callable[[str | Path], ModelFiles]
 
 @pytest.fixture
 def prepare(settings: Settings, build: Build, monkeypatch: pytest.MonkeyPatch) -> Prepare:
-    monkeypatch.setattr(files, "convert", lambda _, __, staged, *rest: write_gguf(staged))
+    monkeypatch.setattr(files, "convert", lambda _, __, staged, *rest, projector: write_gguf(staged))
     return lambda text: prepare_model(pin_model(str(text), settings), settings, build, print)
 
 

@@ -31,7 +31,7 @@ async def send(server, due=None) -> Record:
 async def play(server, script, plan):
     async with Client(server.url, "scripted") as client:
         prompter = await Prompter.calibrated(script, client)
-        meters = Meters(client, get_engine(None).metric_names, local=False)
+        meters = Meters(client, get_engine("llama-server").metric_names, local=False)
         return await measure(client, prompter, plan, meters)
 
 
