@@ -136,6 +136,11 @@ def test_eight_workers_never_share_a_device_or_repeat_a_trial(tmp_path, stack):
         traffic = fleet.upload(questions())
         runs = [fleet.submit(name, traffic, max_trials=4, policy="recommend") for name in ("one", "two")]
         reports = [fleet.report(run) for run in runs]
+        assert "--flash-attn off" in fleet.api.get("endpoints/one/export").text
+        assert [
+            fleet.api.post(f"endpoints/one/{act}").status_code for act in ("promote", "adopt", "adopt")
+        ] == [409, 200, 409]
+        assert fleet.get("endpoints/one")["deployment"]["state"] == "adopted"
         with fleet.database() as db, db.read() as session:
             claims = Counter(session.scalars(select(Job.epoch).filter_by(kind="trial")))
     assert list(tmp_path.glob("cores-*")) and not (tmp_path / "shared").exists()
