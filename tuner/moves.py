@@ -76,6 +76,15 @@ class Moves:
 
     def _proposals(self) -> Iterator[Values]:
         yield self.held  # Stock is a candidate too where the user runs something else.
+        # Trials that ran side by side may each have beaten the same earlier leader.
+        for tried in self.trials:
+            if (
+                tried.number
+                and tried.result
+                and tried.result.status == "passed"
+                and (tried.result.score or 0) > 1
+            ):
+                yield tried.candidate.knobs | self.leader.knobs
         for move in self._first_moves():
             if not any(
                 move.items() <= self._space.complete(t.candidate.knobs).items()

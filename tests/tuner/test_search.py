@@ -106,3 +106,10 @@ def test_every_build_runs_as_it_comes_and_only_those_within_reach_are_tuned():
     proposed = search(judge, 15, targets=(TARGET, *rivals))
     assert [(c.engine, c.knobs) for c in proposed[:3]] == [("vllm", {}), ("sglang", {}), ("tensorrt-llm", {})]
     assert [c.engine for c in proposed[3:]] == ["vllm", "vllm", "sglang"] * 4
+
+
+def test_gains_that_were_found_side_by_side_are_tried_together():
+    setup = Setup.model_construct(targets=(TARGET,), incumbent=STOCK, held=())
+    lighter, wider = STOCK.with_knobs({"weights": "Q8_0"}), STOCK.with_knobs({"slots": 12})
+    trials = [Tried(1, lighter, scored(1.3)), Tried(2, wider, scored(1.5))]
+    assert Search(setup, trials, wider, 4.0, (), 0.5, 0).propose().knobs == lighter.knobs | wider.knobs
