@@ -20,7 +20,7 @@ CONFIG = """
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("known_names", [False, True])
+@pytest.mark.parametrize(("stack", "known_names"), [("embedded", False), ("fleet", True)], indirect=["stack"])
 def test_no_server_error_and_no_answer_outside_the_schema(api, context, tmp_path, monkeypatch, known_names):
     write_gguf(model := tmp_path / "tiny.gguf")
 

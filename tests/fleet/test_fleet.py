@@ -112,9 +112,8 @@ def test_without_text_storage_a_marker_is_found_nowhere(tmp_path, stack):
         fleet.start_api()
         fleet.start_worker(0)
         traffic = fleet.upload(questions(marker), store_text=False)
-        assert fleet.api.post(
-            "traffic", content=questions(marker)[:500] + b"\n}", params={"store_text": False}
-        )
+        # Nor may the error about a broken file leave it behind.
+        fleet.api.post("traffic", content=questions(marker)[:500] + b"\n}", params={"store_text": False})
         fleet.api.post("streams/chat/v1/traces", json=otlp_export(range(5), marker)).raise_for_status()
         fleet.api.post("streams/chat/traffic").raise_for_status()
         assert fleet.report(fleet.submit("chat", traffic, max_trials=0))["phase"] == "finished"

@@ -29,7 +29,12 @@ QUICK = {"objective": "latency", "window": 0.5, "pairs": 3, "budget": "1h"}
 
 def questions(marker: str = "question") -> bytes:
     rows = (
-        {"time": n, "messages": [{"role": "user", "content": f"{marker} {n}"}], "max_tokens": 8}
+        {
+            "time": n,
+            "messages": [{"role": "user", "content": f"{marker} {n}"}],
+            "max_tokens": 8,
+            "output_tokens": 8,
+        }
         for n in range(2000)
     )
     return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
