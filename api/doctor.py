@@ -22,7 +22,7 @@ from deployer.secrets import redact
 from search_space.errors import BadInputError, SetupError
 from search_space.hardware import GIB, detect_device
 from store.database import Database
-from store.home import disk_problem
+from store.home import disk_problem, free_bytes
 from store.jobs import waiting_jobs
 from store.schema import alembic_config
 from store.settings import Settings
@@ -160,9 +160,7 @@ def _disk(settings: Settings) -> Findings:
     if problem := disk_problem(settings):
         yield "", "failed", problem, "No job is taken until there is room."
         return
-    free_gib = (
-        shutil.disk_usage(next(p for p in (settings.cache, *settings.cache.parents) if p.exists())).free / GIB
-    )
+    free_gib = free_bytes(settings.cache) / GIB
     roomy = free_gib >= _ROOMY_GIB
     remedy = "" if roomy else "Run `trimtab gc`, or move TRIMTAB_CACHE."
     yield "", "ok" if roomy else "warning", f"{free_gib:.0f} GiB is free for the cache", remedy

@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import itertools
 import time
 from collections.abc import Collection
 
@@ -21,7 +20,7 @@ def put_blob(session: Session, source: io.BufferedReader | bytes) -> str:
     digest = hashlib.file_digest(file, "sha256").hexdigest()
     if insert_new(session, Blob, digest=digest, size=file.seek(0, io.SEEK_END), stored_at=time.time()):
         file.seek(0)
-        for number, data in zip(itertools.count(), iter(lambda: file.read(CHUNK_BYTES), b"")):
+        for number, data in enumerate(iter(lambda: file.read(CHUNK_BYTES), b"")):
             session.execute(insert(BlobChunk).values(digest=digest, number=number, data=data))
     else:
         session.execute(update(Blob).filter_by(digest=digest).values(stored_at=time.time()))
@@ -39,10 +38,7 @@ def keep_blobs(session: Session, digests: Collection[str], endpoint: str, run_id
     session.add_all(BlobUse(digest=digest, endpoint=endpoint, run_id=run_id) for digest in digests)
 
 
-def is_unused() -> ColumnElement[bool]:
-    return ~exists().where(BlobUse.digest == Blob.digest)
-
-
 def delete_unused(session: Session, which: ColumnElement[bool]) -> list[int]:
     """Returns their sizes."""
-    return list(session.scalars(delete(Blob).where(which, is_unused()).returning(Blob.size)))
+    unused = ~exists().where(BlobUse.digest == Blob.digest)
+    return list(session.scalars(delete(Blob).where(which, unused).returning(Blob.size)))

@@ -27,10 +27,14 @@ def hash_key(settings: Settings) -> bytes:
     return _kept(settings, "hash.key", secrets.token_hex(32)).encode()
 
 
+def free_bytes(folder: Path) -> int:
+    """On the disk that holds the folder, or will once it is made."""
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+
+
 def disk_problem(settings: Settings) -> str | None:
     for name, folder in (("home", settings.home), ("cache", settings.cache)):
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
-        if (free_mib := shutil.disk_usage(existing).free // 2**20) < settings.least_free_mib:
+        if (free_mib := free_bytes(folder) // 2**20) < settings.least_free_mib:
             return f"the disk of its {name} has {free_mib} MiB free; `trimtab gc` there may make room"
     return None
 

@@ -152,6 +152,10 @@ def _evict_expired(session: Session, device: str, now: float) -> None:
     )
 
 
+def is_held(now: float) -> ColumnElement[bool]:
+    return and_(Job.state == "leased", Job.leased_until >= now)
+
+
 def _expired(now: float) -> ColumnElement[bool]:
     return and_(Job.state == "leased", Job.leased_until < now)
 

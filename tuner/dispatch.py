@@ -6,7 +6,7 @@ from collections.abc import Callable
 from sqlalchemy import select, update
 
 from store.database import Database
-from store.jobs import Waiting, enqueue, waiting_jobs
+from store.jobs import Waiting, enqueue, is_held, waiting_jobs
 from store.tables import Job, Run
 from tuner.fleet import Offer, obstacle, online_offers, why_waiting
 from tuner.report import ENDED
@@ -26,9 +26,7 @@ class Dispatcher:
         now = time.time()
         with self._db.read() as session:
             offers = online_offers(session)
-            busy = set(
-                session.scalars(select(Job.holder).where(Job.state == "leased", Job.leased_until >= now))
-            )
+            busy = set(session.scalars(select(Job.holder).where(is_held(now))))
         self._explain([job for job in waiting if not job.run_is_served], offers, now)
         for worker in offers.keys() - busy:
             if job := next((job for job in waiting if obstacle(job, offers[worker], now) is None), None):

@@ -8,6 +8,7 @@ from sqlalchemy import select
 from api.rest.context import Given
 from api.rest.paging import Paging
 from api.schemas import WorkerView
+from store.jobs import is_held
 from store.tables import Job, Worker
 from tuner.fleet import Offer
 
@@ -19,7 +20,7 @@ def list_workers(context: Given, paging: Paging) -> list[WorkerView]:
     now = time.time()
     with context.db.read() as session:
         workers = paging.page(session, select(Worker), Worker.id)
-        leased = session.scalars(select(Job).where(Job.state == "leased", Job.leased_until >= now))
+        leased = session.scalars(select(Job).where(is_held(now)))
         jobs = {
             job.holder: f"{job.kind} {job.subject * (job.kind != 'advance')}".strip()
             + f" of run {job.run_id}"
