@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # The tests start hundreds of processes, each of which would else compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo fleet test test-engines lint pins
+.PHONY: install demo fleet test test-engines test-kernels lint pins
 
 install: $(INSTALLED)
 
@@ -19,12 +19,18 @@ demo: $(INSTALLED)
 fleet: $(INSTALLED)
 	$(BIN)/python -m shipping.local_fleet
 
+# The real engine has the cores to itself: its threads spin while they wait for each other.
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/e2e
+	$(BIN)/pytest tests/e2e
 
 # Real vLLM and SGLang on the CPU: about 9 GB and 40 minutes.
 test-engines: $(INSTALLED)
 	$(BIN)/pytest -m heavy -rP
+
+# Triton's interpreter and compiler, and the engines' loaders. It shares the environments of test-engines.
+test-kernels: $(INSTALLED)
+	$(BIN)/pytest -m kernels -rP
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

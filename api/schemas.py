@@ -3,7 +3,8 @@
 from pydantic import ConfigDict, Field
 
 from deployer.history import Happening, Serving
-from tuner.fleet import Offer
+from profiler.traffic.drift import Drift
+from tuner.fleet import Offer, Room
 from tuner.report import Progress, View
 from tuner.spec import TuneSpec
 
@@ -32,7 +33,9 @@ class Upload(View):
 class DeploymentView(Serving, View):
     id: str
     run_id: str
-    state: str = Field(examples=["starting", "live", "adopted"])
+    state: str = Field(examples=["starting", "canary", "live", "adopted"])
+    share: float | None
+    """Of the sessions, while it is a canary."""
     machine: str | None
     error: str | None
     """Why its engine is down, if it is."""
@@ -47,12 +50,19 @@ class EndpointView(View):
     spec: TuneSpec
     """Of its next run. The paths of webhooks are left out."""
     deployment: DeploymentView | None
+    successor: DeploymentView | None
+    """One that is starting, or is a canary."""
     run: Progress | None
     """The latest."""
+    drift: Drift | None
+    """As last looked at."""
+    next_run_at: float | None
+    """Unix time."""
 
 
 class Submitted(EndpointView):
     run: Progress
+    room: Room
     resumed: bool
     """No run was started: the same spec had an unfinished one, or the Idempotency-Key was used before."""
 

@@ -1,7 +1,6 @@
 """A configuration as files for running it without Trimtab. None holds a secret or an operator's variable."""
 
 import re
-import shlex
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, Literal
@@ -102,16 +101,14 @@ class Export:
         words[words.index("--host") + 1] = "0.0.0.0"
         if not server.files:
             return words
-        folders = shlex.join(["mkdir", "-p", *(str(path.parent) for path in server.files)])
-        return ["sh", "-c", f"{folders} && {as_shell([Server(words, server.port, files=server.files)])}"]
+        return ["sh", "-c", as_shell([Server(words, server.port, files=server.files)])]
 
     def _paths(self) -> list[str]:
         """A GGUF is mounted with its folder, in which its other parts lie."""
         server = self.servers[0]
+        settings = [text for path, text in server.files.items() if path.suffix != ".py"]
         found = (
-            PurePosixPath(path)
-            for text in (*server.command[1:], *server.files.values())
-            for path in _PATH.findall(text)
+            PurePosixPath(path) for text in (*server.command[1:], *settings) for path in _PATH.findall(text)
         )
         written = set(map(str, server.files))
         return list(

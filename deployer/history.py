@@ -12,6 +12,7 @@ from store.tables import Delivery, Document, Endpoint, HistoryEntry
 Action = Literal[
     "created",
     "changed",
+    "run_started",
     "run_finished",
     "deployed",
     "promoted",

@@ -83,7 +83,11 @@ def _front(plan: Mapping[str, object]) -> list[str]:
 def as_shell(servers: list[Server]) -> str:
     """Ready to paste. Several servers are started side by side, and need a router in front."""
     files = {path: text for server in servers for path, text in server.files.items()}
-    writes = [f"printf %s {shlex.quote(text)} > {shlex.quote(str(path))} && " for path, text in files.items()]
+    folders = dict.fromkeys(str(path.parent) for path in files)
+    writes = [f"{shlex.join(['mkdir', '-p', *folders])} && "] if files else []
+    writes += [
+        f"printf %s {shlex.quote(text)} > {shlex.quote(str(path))} && " for path, text in files.items()
+    ]
     starts = [
         " ".join(
             [

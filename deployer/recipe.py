@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from deployer.installs import Installed, get_build
 from deployer.installs.cache import Report
+from deployer.installs.cpu_kernels import ensure_variant
 from deployer.launch import Launch, launch_of
 from deployer.models import ModelFiles, PinnedModel, prepare_model
 from deployer.models.checkpoint_files import CheckpointFiles, checkpoint_facts, fetch
@@ -17,6 +18,7 @@ from search_space.engines import get_engine
 from search_space.engines.base import Placement, Target
 from search_space.features import Features
 from search_space.hardware import detect_device
+from search_space.kernels.offer import Kernels
 from search_space.overrides import Overrides
 from store.settings import Settings
 
@@ -57,6 +59,13 @@ class Recipe(BaseModel):
     candidate: Candidate
     features: Features = Features()
     overrides: Overrides = {}
+    kernels: Kernels = Kernels()
+
+    def serving(self, candidate: Candidate) -> "Recipe":
+        """Without the kernels that it does not use, so that equal configurations have equal recipes."""
+        return self.model_copy(
+            update={"candidate": candidate, "kernels": self.kernels.used_by(candidate.knobs)}
+        )
 
     def resolve(self, settings: Settings, report: Report) -> Resolved:
         installed = get_build(self.candidate.build, settings, report)
@@ -79,6 +88,7 @@ class Recipe(BaseModel):
             draft=draft.facts if draft else None,
             features=self.features,
             overrides=self.overrides,
+            kernels=self.kernels,
             fixed_flags=(*installed.entry.flags, *self.candidate.fixed_flags),
         )
         mark_used(pinned.folder(cache) for pinned in models.all)
@@ -88,10 +98,11 @@ class Recipe(BaseModel):
         """Downloads and quantizes whatever the cache lacks. One `to_show` has the same ports every time."""
         found, engine = self.resolve(settings, report), get_engine(self.candidate.engine)
         files, draft, target = found.files, found.draft, found.target
+        values = engine.space(target).complete(self.candidate.knobs)
+        variant = values.get("cpu_kernels")
         placement = Placement(
-            weights=files.weights(
-                str(engine.space(target).complete(self.candidate.knobs)["weights"]), report
-            ),
+            weights=files.weights(str(values["weights"]), report),
+            program=ensure_variant(target.build, str(variant), settings.cache, report) if variant else None,
             draft_weights=draft.weights(draft.facts.stock_weights, report) if draft else None,
             name=self.name,
             port=port,

@@ -2,10 +2,10 @@
 
 import time
 
-from sqlalchemy import delete, select, update
+from sqlalchemy import delete, func, select, update
 from sqlalchemy.orm import Session
 
-from deployer.routes import Acknowledgement, Route, RouteTable
+from deployer.routes import Acknowledgement, Canary, Route, RouteTable
 from store.database import Database, insert_new
 from store.tables import Deployment, Endpoint, Gateway, PublishedRoutes
 
@@ -62,15 +62,30 @@ def _acks(session: Session) -> list[Acknowledgement]:
 
 
 def _current_table(session: Session, version: int) -> RouteTable:
-    live = session.execute(
-        select(Deployment.endpoint, Deployment.id, Deployment.url, Deployment.live_at)
-        .filter_by(state="live")
+    serving = session.execute(
+        select(Deployment, Endpoint.spec)
+        .join(Endpoint)
+        .where(Deployment.state.in_(["live", "canary"]), Deployment.url.is_not(None))
+        .where(func.coalesce(Deployment.paused_until, 0) < time.time())
         .order_by(Deployment.endpoint, Deployment.id)
-    )
+    ).all()
+    canaries = {
+        row.endpoint: Canary(deployment_id=row.id, url=row.url, share=row.canary["share"])
+        for row, _ in serving
+        if row.state == "canary" and row.canary
+    }
     routes = [
-        Route(endpoint=endpoint, deployment_id=deployment_id, url=url, live_at=live_at or 0.0)
-        for endpoint, deployment_id, url, live_at in live
-        if url
+        Route(
+            endpoint=row.endpoint,
+            deployment_id=row.id,
+            url=row.url,
+            live_at=row.live_at or 0.0,
+            canary=canaries.get(row.endpoint),
+            adapters=tuple(row.recipe.get("models", {}).get("adapters", ())),
+            **{name: spec[name] for name in ("record_text", "max_in_flight", "max_queue") if name in spec},
+        )
+        for row, spec in serving
+        if row.state == "live"
     ]
     unserved = select(Endpoint.name, Endpoint.spec["fallback_url"].as_string()).order_by(Endpoint.name)
     rows = session.execute(unserved.where(Endpoint.name.not_in([route.endpoint for route in routes]))).all()

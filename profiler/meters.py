@@ -104,6 +104,26 @@ class ForeignWork:
         return float(busy)
 
 
+async def scrape(
+    http: aiohttp.ClientSession,
+    url: str,
+    names: Mapping[str, Signal],
+    limit_s: float = 5,
+    headers: Mapping[str, str] | None = None,
+) -> dict[Signal, float]:
+    """Empty if the server gives none: one without metrics is still measured."""
+    values: defaultdict[Signal, float] = defaultdict(float)
+    with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
+        async with asyncio.timeout(limit_s), http.get(url, headers=headers) as response:
+            lines = (await response.text()).splitlines()
+        wanted = "\n".join(line for line in lines if line.startswith(tuple(names)))
+        for family in text_string_to_metric_families(wanted):
+            for sample in family.samples:
+                if sample.name in names:
+                    values[names[sample.name]] += sample.value
+    return values
+
+
 class Meters:
     """Runs from a window's opening to its close."""
 
@@ -133,7 +153,7 @@ class Meters:
         series: defaultdict[Signal, list[float]] = defaultdict(list)
         gpu_busy = []
         while not self._closed.is_set():
-            for signal, value in (await self._scrape()).items():
+            for signal, value in (await scrape(self._client.http, self._url, self._metric_names)).items():
                 series[signal].append(value)
             gpu_busy += self._gpu_busy()
             if energy:
@@ -149,19 +169,6 @@ class Meters:
             foreign_cores=cores,
             foreign_work=complaint or self._foreign_gpu_work(),
         )
-
-    async def _scrape(self) -> dict[Signal, float]:
-        values: defaultdict[Signal, float] = defaultdict(float)
-        # Metrics only explain a result, so a server without them is still measured.
-        with contextlib.suppress(aiohttp.ClientError, TimeoutError, ValueError):
-            async with asyncio.timeout(5), self._client.http.get(self._url) as response:
-                lines = (await response.text()).splitlines()
-            wanted = "\n".join(line for line in lines if line.startswith(tuple(self._metric_names)))
-            for family in text_string_to_metric_families(wanted):
-                for sample in family.samples:
-                    if sample.name in self._metric_names:
-                        values[self._metric_names[sample.name]] += sample.value
-        return values
 
     def _gpu_busy(self) -> list[float]:
         try:

@@ -8,6 +8,17 @@ FULL_PRECISION = ("F16", "BF16", "F32")
 """In order of preference."""
 
 
+class LatentHeads(BaseModel):
+    """The sizes of latent attention's projections."""
+
+    model_config = ConfigDict(frozen=True)
+
+    query_rank: int
+    rope: int
+    plain: int
+    value: int
+
+
 class ModelFacts(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -26,6 +37,11 @@ class ModelFacts(BaseModel):
     hidden_size: int = 0
     feed_forward_size: int = 0
     """The width that one token passes through: of the MLP, or of all its experts."""
+    dense_size: int = 0
+    """The width of the MLP in layers without experts."""
+    expert_size: int = 0
+    expert_layers: int = 0
+    latent_heads: LatentHeads | None = None
     kv_latent: int = 0
     """With latent attention (MLA), the values that a layer caches for a token."""
     sliding_window: int = 0
@@ -36,6 +52,8 @@ class ModelFacts(BaseModel):
     draft_head: Literal["eagle", "eagle3"] | None = None
     """It is no model of its own, but drafts from another's hidden states."""
     has_vision: bool = False
+    fp8_blocks: bool = False
+    """Its weights have a scale for each block of 128 by 128."""
     stock_weights: str
     """The format of the submitted weights, such as F16."""
     weight_bytes: dict[str, int]

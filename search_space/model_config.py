@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from search_space.errors import BadInputError
-from search_space.model import FULL_PRECISION, ModelFacts
+from search_space.model import FULL_PRECISION, LatentHeads, ModelFacts
 
 Config = Mapping[str, Any]
 
@@ -83,6 +83,10 @@ def _facts(whole: Config) -> ModelFacts:
         active_experts=number("active"),
         hidden_size=hidden,
         feed_forward_size=width,
+        dense_size=number("intermediate") or 4 * hidden,
+        expert_size=_expert_size(number, hidden) if routed else 0,
+        expert_layers=_expert_layers(number, layers) if routed else 0,
+        latent_heads=_latent_heads(number) if latent else None,
         kv_latent=latent and latent + number("qk_rope_head_dim"),
         sliding_window=number("sliding_window"),
         sliding_layers=_sliding_layers(number, layers, kinds),
@@ -90,6 +94,7 @@ def _facts(whole: Config) -> ModelFacts:
         mtp_layers=number("mtp"),
         draft_head=_draft_head(config, layers),
         has_vision="vision_config" in whole,
+        fp8_blocks=(config.get("quantization_config") or {}).get("weight_block_size") == [128, 128],
         stock_weights=format,
         weight_bytes={},
     )
@@ -100,8 +105,9 @@ def _attention(number: _Numbers, hidden: int, heads: int, kv_heads: int, head_si
     """The parameters of one layer."""
     if not (latent := number("kv_lora_rank")):
         return 2 * hidden * head_size * (heads + kv_heads)
-    rope, plain, value = number("qk_rope_head_dim"), number("qk_nope_head_dim"), number("v_head_dim")
-    queries, rank = heads * (plain + rope), number("q_lora_rank")
+    own = _latent_heads(number)
+    rope, plain, value = own.rope, own.plain, own.value
+    queries, rank = heads * (plain + rope), own.query_rank
     query = rank * (hidden + queries) if rank else hidden * queries
     return query + hidden * (latent + rope) + latent * heads * (plain + value) + heads * value * hidden
 
@@ -112,12 +118,24 @@ def _feed_forward(number: _Numbers, layers: int, hidden: int) -> tuple[int, int,
     matrices = 2 if "activation_function" in number.config else 3  # GPT-2's line has no gate.
     if not (experts := number("experts")):
         return layers * matrices * hidden * width, 0, width
-    expert = number("moe_intermediate_size") or width
+    expert, sparse = _expert_size(number, hidden), _expert_layers(number, layers)
     shared = number("shared_expert_intermediate_size") or number("n_shared_experts") * expert
-    step = number("decoder_sparse_step") or number("interleave_moe_layer_step") or 1
-    sparse = (layers - number("first_k_dense_replace")) // step
     dense = 3 * hidden * ((layers - sparse) * width + sparse * shared) + sparse * hidden * experts
     return dense, sparse * 3 * hidden * expert * experts, expert * number("active") + shared
+
+
+def _expert_size(number: _Numbers, hidden: int) -> int:
+    return number("moe_intermediate_size") or number("intermediate") or 4 * hidden
+
+
+def _expert_layers(number: _Numbers, layers: int) -> int:
+    step = number("decoder_sparse_step") or number("interleave_moe_layer_step") or 1
+    return (layers - number("first_k_dense_replace")) // step
+
+
+def _latent_heads(number: _Numbers) -> LatentHeads:
+    rope, plain, value = number("qk_rope_head_dim"), number("qk_nope_head_dim"), number("v_head_dim")
+    return LatentHeads(query_rank=number("q_lora_rank"), rope=rope, plain=plain, value=value)
 
 
 def _sliding_layers(number: _Numbers, layers: int, kinds: list[str]) -> int:

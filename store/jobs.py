@@ -122,6 +122,7 @@ class Waiting:
     kind: str
     subject: str
     needs: Document
+    created_at: float
     run_is_served: bool
     """Another of the run's jobs is being worked on."""
 
@@ -134,7 +135,7 @@ def waiting_jobs(db: Database) -> list[Waiting]:
     )
     holding = held.correlate(Run).scalar_subquery()
     query = (
-        select(Job.id, Job.run_id, Job.kind, Job.subject, Run.needs, holding > 0)
+        select(Job.id, Job.run_id, Job.kind, Job.subject, Run.needs, Job.created_at, holding > 0)
         .join(Run)
         .where(Job.state.in_(["queued", "leased"]), _claimable(now))
         .order_by(holding, func.coalesce(Run.ticked_at, 0), Job.id)

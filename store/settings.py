@@ -35,6 +35,7 @@ class Settings(BaseSettings):
     lease_s: float = Field(default=20.0, gt=0)
     void_repeats: int = Field(default=2, ge=0)
 
+    idle_s: float = Field(default=10.0, ge=0)
     price_per_hour: float | None = Field(default=None, gt=0)
     hardware: str | None = Field(default=None, max_length=100)
     hours: str | None = None

@@ -19,6 +19,10 @@ from sqlalchemy import (
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 Document = dict[str, Any]
+PENDING = ("starting", "canary")
+"""The states of a deployment that may yet go live."""
+WANTED = (*PENDING, "live")
+RUNNING = (*WANTED, "draining")
 
 
 def new_id() -> str:
@@ -91,6 +95,24 @@ class Push(Base):
     created_at: Mapped[float] = mapped_column(default=time.time, index=True)
 
 
+class Served(Base):
+    """What a gateway saw of an endpoint in a few seconds."""
+
+    __tablename__ = "served"
+    __table_args__ = (Index(None, "endpoint", "first_at"),)
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    endpoint: Mapped[str] = mapped_column(ForeignKey("endpoints.name", ondelete="CASCADE"))
+    first_at: Mapped[float]
+    count: Mapped[int]
+    outcomes: Mapped[bytes]
+    """JSON, as gzip."""
+    requests: Mapped[bytes]
+    """Trimtab's JSONL, as gzip."""
+    has_text: Mapped[bool]
+    created_at: Mapped[float] = mapped_column(default=time.time, index=True)
+
+
 class StoredTraffic(Base):
     __tablename__ = "traffic"
 
@@ -106,8 +128,9 @@ class Endpoint(Base):
 
     name: Mapped[str] = mapped_column(primary_key=True)
     spec: Mapped[Document]
-    drift_told: Mapped[str | None]
-    """The traffic from which a drift has been announced."""
+    watch: Mapped[Document] = mapped_column(default=dict)
+    """What has been seen of its traffic and surroundings since it was tuned."""
+    next_run_at: Mapped[float | None]
     created_at: Mapped[float] = mapped_column(default=time.time)
 
 
@@ -119,6 +142,9 @@ class Run(Base):
     endpoint: Mapped[str] = mapped_column(ForeignKey("endpoints.name", ondelete="CASCADE"))
     spec: Mapped[Document]
     pinned_model: Mapped[Document]
+    cause: Mapped[str] = mapped_column(default="request")
+    profile: Mapped[Document | None] = mapped_column(deferred=True)
+    """Of its traffic, which it outlasts."""
     phase: Mapped[str] = mapped_column(default="prepare", index=True)
     activity: Mapped[str] = mapped_column(default="waiting for a worker")
     needs: Mapped[Document] = mapped_column(default=dict)
@@ -150,6 +176,17 @@ class Trial(Base):
     """The trial as lists show it."""
     created_at: Mapped[float] = mapped_column(default=time.time)
     finished_at: Mapped[float | None]
+
+
+class Evidence(Base):
+    """The prompts on which a gate saw faults. They are text, and so go with their run's traffic."""
+
+    __tablename__ = "evidence"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[str] = mapped_column(ForeignKey("runs.id", ondelete="CASCADE"), index=True)
+    subject: Mapped[str]
+    content: Mapped[Document]
 
 
 class Event(Base):
@@ -209,12 +246,20 @@ class Deployment(Base):
     cause: Mapped[Document] = mapped_column(default=dict)
     """Who asked for it and why. It enters the history when it takes effect."""
     state: Mapped[str] = mapped_column(default="starting", index=True)
-    """starting, live, draining, retired or failed; adopted if the user runs it."""
+    """starting, canary, live, draining, retired or failed; adopted if the user runs it."""
     url: Mapped[str | None]
     """Where its engine answers; None while no engine runs."""
     error: Mapped[str | None]
     created_at: Mapped[float] = mapped_column(default=time.time)
+    device: Mapped[Document | None]
+    """What its engine runs on, once a supervisor has started it."""
+    canary: Mapped[Document | None]
+    """How far its canary has come. None if it goes live without one."""
+    paused_until: Mapped[float | None]
+    """Its engine is stopped meanwhile, to make room. Whoever needs the room keeps raising this."""
+    crashes: Mapped[int] = mapped_column(default=0)
     live_at: Mapped[float | None]
+    rolled_back_at: Mapped[float | None]
     retired_at: Mapped[float | None]
 
 

@@ -15,6 +15,8 @@ OVERRUN = 1.06
 _LONGEST_WINDOW_S = 120.0
 _CONFIRM_SHARE = 0.55
 _MOST_CONFIRM_SHARE = 0.8
+_MOST_GATES_SHARE = 0.15
+_GATES_IN_FIDELITIES = 8
 _LAUNCH_NOISE = 0.05
 
 
@@ -46,6 +48,8 @@ def search_window_s(spec: TuneSpec, protocol: Protocol) -> float:
 
 def make_schedule(spec: TuneSpec, protocol: Protocol, costs: Costs, left_s: float) -> Schedule:
     shortest = shortest_window_s(spec, protocol)
+    gates_s = min(2 * costs.launch_s + _GATES_IN_FIDELITIES * costs.gate_s, _MOST_GATES_SHARE * spec.budget)
+    left_s -= gates_s
     affordable = (n for n in (5, 4) if costs.confirmation_s(n, shortest) <= _MOST_CONFIRM_SHARE * left_s)
     pairs = spec.pairs or next(affordable, 3)
     fixed_s = costs.confirmation_s(pairs, 0)
@@ -57,6 +61,7 @@ def make_schedule(spec: TuneSpec, protocol: Protocol, costs: Costs, left_s: floa
         confirm_window_s=window_s,
         confirm_s=costs.confirmation_s(pairs, window_s),
         launch_s=costs.launch_s,
+        gates_s=gates_s,
         trial_s=costs.launch_s + costs.overhead_s + search_window_s(spec, protocol),
     )
 

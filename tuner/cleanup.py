@@ -12,10 +12,21 @@ from deployer.retention import DAY_S, Removal, remove, remove_logs, remove_model
 from store.blobs import delete_unused
 from store.database import Database
 from store.settings import Settings
-from store.tables import Blob, BlobUse, Delivery, Deployment, IdempotencyKey, Job, Push, Run, Worker
+from store.tables import (
+    RUNNING,
+    Blob,
+    BlobUse,
+    Delivery,
+    Deployment,
+    Evidence,
+    IdempotencyKey,
+    Job,
+    Push,
+    Run,
+    Served,
+    Worker,
+)
 from tuner.report import ENDED
-
-_SERVING = ("starting", "live", "draining")
 
 
 def tidy_database(db: Database, settings: Settings, *, dry_run: bool = False) -> list[Removal]:
@@ -23,17 +34,20 @@ def tidy_database(db: Database, settings: Settings, *, dry_run: bool = False) ->
     oldest = time.time() - settings.keep_traffic_days * DAY_S
     long_ended = select(Run.id).where(Run.finished_at < oldest)
     with db.write() as session:
-        for table in (BlobUse, IdempotencyKey):
+        for table in (BlobUse, Evidence, IdempotencyKey):
             session.execute(delete(table).where(table.run_id.in_(long_ended)))
         undeployed = long_ended.where(Run.id.not_in(select(Deployment.run_id)))
         session.execute(delete(Job).where(Job.run_id.in_(undeployed)))
         session.execute(delete(Delivery).where(Delivery.due_at.is_(None), Delivery.created_at < oldest))
         in_use = select(Deployment.machine).where(
-            Deployment.state.in_(_SERVING), Deployment.machine.is_not(None)
+            Deployment.state.in_(RUNNING), Deployment.machine.is_not(None)
         )
         session.execute(delete(Worker).where(Worker.online_until < oldest, Worker.machine.not_in(in_use)))
         removed = {
             "uploads and reference outputs": delete_unused(session, Blob.stored_at < oldest),
+            "batches of live requests": session.scalars(
+                delete(Served).where(Served.created_at < oldest).returning(func.length(Served.requests))
+            ).all(),
             "pushes": session.scalars(
                 delete(Push).where(Push.created_at < oldest).returning(func.length(Push.spans))
             ).all(),
@@ -58,7 +72,7 @@ def tidy_machine(
             return [remove("log", path, dry_run) for path in stale]
         pinned = [
             *session.scalars(select(Run.pinned_model).where(Run.phase.not_in(ENDED))),
-            *session.scalars(select(Deployment.recipe["models"]).where(Deployment.state.in_(_SERVING))),
+            *session.scalars(select(Deployment.recipe["models"]).where(Deployment.state.in_(RUNNING))),
         ]
     in_use = {own.folder(settings.cache) for models in pinned for own in Models.model_validate(models).all}
     return [*remove_logs(settings, stale, dry_run=dry_run), *remove_models(settings, in_use, dry_run=dry_run)]
@@ -70,7 +84,7 @@ def _stale_logs(session: Session, settings: Settings) -> Iterator[Path]:
     kept = select(Run.id).where(Run.id.in_(runs), func.coalesce(Run.finished_at, oldest) >= oldest)
     yield from (runs[name] for name in runs.keys() - set(session.scalars(kept)))
     logs = {path: path.name.partition(".")[0] for path in (settings.home / "logs" / "deployments").glob("*")}
-    recent = Deployment.state.in_(_SERVING) | (
+    recent = Deployment.state.in_(RUNNING) | (
         func.coalesce(Deployment.retired_at, Deployment.created_at) >= oldest
     )
     wanted = set(session.scalars(select(Deployment.id).where(Deployment.id.in_(logs.values()), recent)))

@@ -7,7 +7,7 @@ from profiler.sample import Sample
 from profiler.slo import Latency, Slo, format_seconds
 from tuner.gain import paired_gain
 from tuner.records import Arm, Confirmation, Round, Verdict
-from tuner.report import Gain
+from tuner.report import Gain, GateResult
 from tuner.spec import TuneSpec
 
 _TAIL_METRICS: tuple[Latency, ...] = ("ttft", "tpot", "itl", "e2e")
@@ -56,6 +56,15 @@ def decide(confirmation: Confirmation, spec: TuneSpec, slo: Slo) -> Verdict:
     else:
         update = {"outcome": "promoted", "reason": f"On held-out traffic the finalist measured {proof}."}
     return verdict.model_copy(update=update)
+
+
+def gated(verdict: Verdict, gates: Sequence[GateResult]) -> Verdict:
+    if not (blocking := sorted((g for g in gates if g.blocks), key=lambda gate: gate.verdict != "failed")):
+        return verdict
+    gate = blocking[0]
+    outcome, verb = ("kept", "failed") if gate.verdict == "failed" else ("inconclusive", "did not pass")
+    reason = f"{verdict.reason} But it {verb} the {gate.gate} gate: {gate.summary}."
+    return verdict.model_copy(update={"outcome": outcome, "reason": reason})
 
 
 def gain_over(rounds: Sequence[Round], arm: Arm) -> Gain | None:

@@ -8,7 +8,7 @@ from sqlalchemy import select, update
 from store.database import Database
 from store.jobs import Waiting, enqueue, is_held, waiting_jobs
 from store.tables import Job, Run
-from tuner.fleet import Offer, obstacle, online_offers, why_waiting
+from tuner.fleet import Offer, may_take, obstacle, online_offers, why_waiting
 from tuner.report import ENDED
 
 _WAKE_AGAIN_S = 3.0
@@ -29,7 +29,9 @@ class Dispatcher:
             busy = set(session.scalars(select(Job.holder).where(is_held(now))))
         self._explain([job for job in waiting if not job.run_is_served], offers, now)
         for worker in offers.keys() - busy:
-            if job := next((job for job in waiting if obstacle(job, offers[worker], now) is None), None):
+            if job := next(
+                (job for job in waiting if may_take(job, offers[worker], offers.values(), now)), None
+            ):
                 woken_at, woken_for = self._woken.get(worker, (0.0, ""))
                 if woken_for != job.job_id or now - woken_at > _WAKE_AGAIN_S:
                     self._wake(worker)

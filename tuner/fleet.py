@@ -1,13 +1,15 @@
 """What workers offer, what runs need, and which go together."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from typing import Literal
 from zoneinfo import ZoneInfo
 
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
+from deployer.tenants import Tenant, has_room, no_room
 from search_space.build import Accelerator
 from search_space.engines.llama_server import LlamaServer
 from search_space.hardware import detect_device
@@ -19,6 +21,7 @@ from store.tables import Worker
 from tuner.report import View
 
 INSTALLED_ON_DEMAND = LlamaServer.name
+_LOCAL_MODEL_PATIENCE_S = 60.0
 BOOKKEEPING = ("advance", "deploy")
 """Jobs that only read and write the database, so that any worker can do them at any hour."""
 
@@ -35,6 +38,8 @@ class Offer(View):
     utc_offset_s: int = 0
     serves: bool = True
     problem: str | None = None
+    tenants: tuple[Tenant, ...] = ()
+    """The engines that serve on its device."""
 
     def unavailable(self, now: float) -> str | None:
         zone = ZoneInfo(self.time_zone or "UTC")
@@ -50,6 +55,8 @@ class Needs(View):
     builds: Mapping[str, str | None] = {}
     """With the version that the run began on, once it has."""
     priced: bool = False
+    occupancy: float = 0.0
+    """The share of a device's memory that its launches take."""
     paths: tuple[str, ...] = ()
     """Local models. Only a worker can tell whether it has them."""
 
@@ -81,7 +88,25 @@ def needs_of(job: Waiting) -> Needs:
 
 def obstacle(job: Waiting, offer: Offer, now: float) -> str | None:
     """Why a worker cannot take the job now."""
-    return None if job.kind in BOOKKEEPING else needs_of(job).unmet(offer) or offer.unavailable(now)
+    if job.kind in BOOKKEEPING:
+        return None
+    needs = needs_of(job)
+    crowding = None if job.kind == "prepare" else no_room(offer.tenants, needs.occupancy, now)
+    return needs.unmet(offer) or offer.unavailable(now) or crowding
+
+
+def may_take(job: Waiting, offer: Offer, offers: Iterable[Offer], now: float) -> bool:
+    """A device that serves is measured on only where there is no spare one."""
+    if obstacle(job, offer, now):
+        return False
+    # A spare worker may lack a local model, and cannot say so.
+    overdue = needs_of(job).paths and now - job.created_at > _LOCAL_MODEL_PATIENCE_S
+    if job.kind in BOOKKEEPING or not offer.tenants or overdue:
+        return True
+    return not any(
+        not other.tenants and other.device != offer.device and not obstacle(job, other, now)
+        for other in offers
+    )
 
 
 def why_waiting(job: Waiting, offers: dict[str, Offer], now: float) -> str:
@@ -110,3 +135,34 @@ def announce(db: Database, worker_id: str, machine: str, offer: Offer, for_s: fl
             own = update(Worker).filter_by(id=worker_id)
             session.execute(own.where(Worker.online_until < now).values(online_at=now))
             session.execute(own.values(told))
+
+
+class Room(View):
+    """How a run will get a device without hurting what is served."""
+
+    case: Literal["spare", "idle", "maintenance", "blocked", "no_worker"]
+    message: str
+
+
+def room_for(needs: Needs, offers: Iterable[Offer]) -> Room:
+    if not (able := [offer for offer in offers if not needs.unmet(offer)]):
+        return Room(case="no_worker", message="No worker that can take the run is online yet.")
+    if not all(offer.tenants for offer in able):
+        return Room(case="spare", message="Trials run on a device that serves nothing.")
+    if fitting := next((offer for offer in able if has_room(offer.tenants, needs.occupancy)), None):
+        message = (
+            f"Trials share a device with {_names(fitting.tenants)}: they run while it is idle, and give way."
+        )
+        return Room(case="idle", message=message)
+    for offer in able:
+        if has_room([tenant for tenant in offer.tenants if not tenant.maintenance], needs.occupancy):
+            message = (
+                f"Trials have no room beside {_names(offer.tenants)}, which stops in its maintenance window."
+            )
+            return Room(case="maintenance", message=message)
+    advice = "The run waits for a spare worker, or for you to set `maintenance`."
+    return Room(case="blocked", message=f"Trials have no room beside {_names(able[0].tenants)}. {advice}")
+
+
+def _names(tenants: Sequence[Tenant]) -> str:
+    return " and ".join(dict.fromkeys(tenant.endpoint for tenant in tenants))

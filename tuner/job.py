@@ -1,16 +1,16 @@
 """What a step works with while it holds its lease."""
 
+import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cached_property
 
 from sqlalchemy.orm import Session
 
-from deployer.recipe import Recipe
 from deployer.secrets import redact
 from profiler.replay.script import Script
-from search_space.hardware import Device, detect_device
+from search_space.hardware import detect_device
 from store.blobs import read_blob
 from store.database import UNAVAILABLE
 from store.jobs import Lease, LeaseLost, enqueue
@@ -23,9 +23,10 @@ from tuner.records import Baseline, RunState, Schedule, Setup, document
 from tuner.report import ENDED
 from tuner.rig import Rig
 from tuner.scripts import load_script
+from tuner.sharing import Sharing
 from tuner.standing import standing
 
-TIMED_PHASES = ("baseline", "search", "confirm")
+TIMED_PHASES = ("baseline", "search", "confirm", "gates")
 _DATABASE_PATIENCE_S = 600.0
 """A result that took minutes to measure is worth waiting with."""
 
@@ -43,6 +44,11 @@ class Job:
         self._spent_s, self._ticked = self.state.row.spent_s, time.monotonic()
         self.clock_runs = True
         self._reference: list[Answer] | None = None
+        self._limit: asyncio.Timeout | None = None
+        self._sharing: Sharing | None = None
+        self.charged_s = 0.0
+        """What this job has added to its run's time."""
+        self._refund_s = 0.0
 
     @property
     def setup(self) -> Setup:
@@ -65,11 +71,23 @@ class Job:
 
     @cached_property
     def rig(self) -> Rig:
-        return self.rig_for(self.setup.stock, detect_device(self.setup.target.build.accelerator))
+        return self.rig_for(self.setup)
 
-    def rig_for(self, stock: Recipe, device: Device) -> Rig:
-        logs = self.settings.home / "logs" / "runs" / self.lease.run_id
-        return Rig(self.settings, stock, device, logs, self.say, self.announce)
+    def rig_for(self, setup: Setup) -> Rig:
+        logs, device = (
+            self.settings.home / "logs" / "runs" / self.lease.run_id,
+            detect_device(setup.target.build.accelerator),
+        )
+        sharing = self._sharing = Sharing(self.lease.db, self.settings, device, self._off_the_clock)
+        return Rig(
+            self.settings,
+            setup.stock,
+            device,
+            logs,
+            self.say,
+            self.announce,
+            lambda candidate, work: sharing.alone(setup.occupancy(candidate), work),
+        )
 
     def scripts(self) -> tuple[Script, Script]:
         """The sessions to search on, and those held out."""
@@ -82,7 +100,9 @@ class Job:
         return self._reference
 
     def left_s(self) -> float:
-        return self.spec.budget - self._spent_s - (time.monotonic() - self._ticked)
+        """For searching and confirming. The time of the full gates is set aside."""
+        gates_s = self.state.baseline.schedule.gates_s if self.state.baseline else 0.0
+        return self.spec.budget - gates_s - self._spent_s - (time.monotonic() - self._ticked)
 
     def until_cut_off_s(self) -> float:
         return self.left_s() + (OVERRUN - 1) * self.spec.budget
@@ -92,9 +112,38 @@ class Job:
         with suppress(*UNAVAILABLE), self.lease.write() as session:
             self._tick(session).activity = activity
 
-    def renew(self) -> None:
+    @asynccontextmanager
+    async def limited(self, seconds: float) -> AsyncIterator[None]:
+        """A timeout that stands still while the job gives way to live traffic."""
+        async with asyncio.timeout(seconds) as self._limit:
+            try:
+                yield
+            finally:
+                self._limit = None
+
+    def refund(self, seconds: float, activity: str) -> None:
+        self._refund_s += seconds
+        self.say(activity)
+
+    def renew(self) -> bool:
+        """False if the job must end, since the room that it was given is needed again."""
         with self.lease.write() as session:
             self._tick(session)
+        return self._sharing is None or self._sharing.keep_room()
+
+    @contextmanager
+    def _off_the_clock(self, activity: str, lost_s: float) -> Iterator[None]:
+        self.refund(lost_s, activity)
+        began, limit, self.clock_runs = time.monotonic(), self._limit, False
+        if limit and (due := limit.when()) and not limit.expired():
+            limit.reschedule(None)
+        try:
+            yield
+        finally:
+            self.say(activity)
+            self.clock_runs = True
+            if limit and due and not limit.expired():
+                limit.reschedule(due + lost_s + time.monotonic() - began)
 
     def announce(self, message: str) -> None:
         with self.write() as (session, run):
@@ -123,7 +172,9 @@ class Job:
         run, now = session.get_one(Run, self.lease.run_id), time.time()
         gap = now - (run.ticked_at or 0.0)
         if self.clock_runs and run.phase in TIMED_PHASES and 0 < gap < self.settings.lease_s:
-            run.spent_s += gap
+            run.spent_s, self.charged_s = run.spent_s + gap, self.charged_s + gap
+        refund_s, self._refund_s = min(self._refund_s, self.charged_s), 0.0
+        run.spent_s, self.charged_s = run.spent_s - refund_s, self.charged_s - refund_s
         run.ticked_at = now
         self._spent_s, self._ticked = run.spent_s, time.monotonic()
         return run

@@ -43,11 +43,12 @@ class Moves:
     remedies: Sequence[str]
     """The knobs that the diagnosis points to."""
     seed: int
+    barred: Sequence[Candidate] = ()
 
     def propose(self) -> Candidate | None:
         """None when nothing new can be found."""
         engine, lessons = get_engine(self.leader.engine), Lessons(self.target, self.trials, self.leader)
-        known = [trial.candidate for trial in self.trials]
+        known = [*self.barred, *(trial.candidate for trial in self.trials)]
         for knobs in self._proposals():
             candidate = self.leader.with_knobs(self._space.normalize(knobs))
             if not (

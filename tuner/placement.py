@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from deployer.recipe import Recipe
 from store.database import Database, lock
-from store.tables import Deployment, Job, Run, Worker
+from store.tables import PENDING, WANTED, Deployment, Job, Run, Worker
 from tuner.fleet import BOOKKEEPING, Needs, Offer, online_workers
 from tuner.rollout import copy_of, request
 
@@ -19,7 +19,7 @@ def place_deployments(db: Database) -> None:
     """Gives each new deployment a machine, and starts anew elsewhere those whose machine has gone."""
     now = time.time()
     with db.read() as session:
-        wanted = select(Deployment.id, Deployment.machine).where(Deployment.state.in_(["starting", "live"]))
+        wanted = select(Deployment.id, Deployment.machine).where(Deployment.state.in_(WANTED))
         gone = _gone_machines(session, now)
         homeless = [own for own, machine in session.execute(wanted) if machine is None or machine in gone]
     for deployment_id in homeless:
@@ -27,8 +27,8 @@ def place_deployments(db: Database) -> None:
             row = lock(session, Deployment, deployment_id)
             if row is None or (machine := _machine_for(session, row, now)) is None:
                 continue
-            if row.state == "starting":
-                row.machine = machine
+            if row.state in PENDING:
+                row.machine, row.state, row.url, row.device = machine, "starting", None, None
             elif _is_latest(session, row):
                 request(
                     session, copy_of(row), "moved", "trimtab", f"{row.machine} went away"
@@ -38,7 +38,9 @@ def place_deployments(db: Database) -> None:
 def _is_latest(session: Session, live: Deployment) -> bool:
     """Nothing later is starting, and no move of it has failed."""
     later = select(Deployment).where(Deployment.endpoint == live.endpoint, Deployment.id > live.id)
-    return all(own.state == "failed" and own.cause.get("action") != "moved" for own in session.scalars(later))
+    return all(
+        own.state not in WANTED and own.cause.get("action") != "moved" for own in session.scalars(later)
+    )
 
 
 def _machine_for(session: Session, row: Deployment, now: float) -> str | None:
@@ -57,9 +59,7 @@ def _machine_for(session: Session, row: Deployment, now: float) -> str | None:
         and worker.online_at <= settled
         if not needs.paths or worker.id in took_part
     ]
-    loads = Counter(
-        session.scalars(select(Deployment.machine).where(Deployment.state.in_(["starting", "live"])))
-    )
+    loads = Counter(session.scalars(select(Deployment.machine).where(Deployment.state.in_(WANTED))))
     return min(able, key=lambda machine: loads[machine], default=None)
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from deployer.installs import get_build, installed_names
+from deployer.tenants import tenants_of
 from search_space.errors import BadInputError, SetupError
 from search_space.hardware import detect_device
 from store.database import UNAVAILABLE, Database
@@ -16,7 +17,7 @@ from store.home import disk_problem, machine_name
 from store.jobs import Lease, Waiting, claim, waiting_jobs
 from store.settings import Settings
 from tuner.cleanup import tidy_machine
-from tuner.fleet import BOOKKEEPING, Offer, announce, needs_of, obstacle
+from tuner.fleet import BOOKKEEPING, Offer, announce, may_take, needs_of, online_offers
 
 _LOOK_AGAIN_S = 300.0
 
@@ -30,6 +31,7 @@ class Presence:
         self.id = f"{self.machine}-{hashlib.sha256(str(self.device.units).encode()).hexdigest()[:4]}"
         self.working = threading.Lock()
         self.builds: dict[str, str] = {}
+        self._standing_back = (0.0, "")
 
     def start(self) -> None:
         self.find_builds()
@@ -50,8 +52,14 @@ class Presence:
                 log.warning("%s does not work: %s", name, error)
         self.builds = found
 
+    def stand_back(self, reason: str) -> None:
+        """For a while it measures nothing, so that other workers and other kinds of job get their turn."""
+        self._standing_back = (time.monotonic() + self.settings.lease_s, reason)
+
     def offer(self) -> Offer:
-        settings = self.settings
+        settings, (until, reason) = self.settings, self._standing_back
+        with self.db.read() as session:
+            tenants = tuple(tenants_of(session, self.device))
         return Offer(
             hardware=settings.hardware or self.device.name,
             device=self.device.id,
@@ -61,7 +69,8 @@ class Presence:
             time_zone=settings.time_zone.key if settings.time_zone else None,
             utc_offset_s=time.localtime().tm_gmtoff,
             serves=settings.serves,
-            problem=disk_problem(settings),
+            problem=disk_problem(settings) or (reason if time.monotonic() < until else None),
+            tenants=tenants,
         )
 
     def announce(self) -> None:
@@ -73,8 +82,10 @@ class Presence:
 
     def take_job(self) -> Lease | None:
         offer = self.offer()
+        with self.db.read() as session:
+            offers = online_offers(session).values()
         for job in sorted(waiting_jobs(self.db), key=lambda job: job.kind != "advance"):
-            if obstacle(job, offer, time.time()) is None and all(
+            if may_take(job, offer, offers, time.time()) and all(
                 Path(p).exists() for p in needs_of(job).paths
             ):
                 device, lease_s = self._device_for(job), self.settings.lease_s

@@ -12,6 +12,7 @@ from profiler.diagnosis import Diagnosis
 from profiler.sample import Sample
 from profiler.slo import Slo
 from search_space.candidate import Candidate
+from search_space.engines import get_engine
 from search_space.engines.base import FailureClass, Server, Target
 from store.tables import Document, Run, Trial
 from tuner.errors import NotFoundError
@@ -38,6 +39,8 @@ class Setup(Record):
     """The deployment that was the incumbent when the run began."""
     held: tuple[str, ...]
     """Knobs whose effect this traffic cannot show. They stay as the incumbent has them."""
+    barred: tuple[Candidate, ...] = ()
+    """Rolled back before, on these versions of the engine and the model."""
     turns_per_task: float
     price_per_hour: float | None
     notes: tuple[str, ...]
@@ -48,6 +51,9 @@ class Setup(Record):
 
     def target_of(self, candidate: Candidate) -> Target:
         return next(target for target in self.targets if target.build.name == candidate.build)
+
+    def occupancy(self, candidate: Candidate) -> float:
+        return get_engine(candidate.engine).occupancy(candidate, self.target_of(candidate))
 
     def stock_of(self, target: Target) -> Candidate:
         """The user's flags that are no knob go to every build of their engine."""
@@ -91,6 +97,8 @@ class Schedule(Record):
     trial_s: float
     """The least that a trial takes."""
     launch_s: float = 0.0
+    gates_s: float = 0.0
+    """The time set aside for a winner's full gates."""
 
     def with_finalist(self, launch_s: float) -> "Schedule":
         """Another engine may take far longer to start than the incumbent's."""
@@ -151,6 +159,8 @@ class Confirmation(Record):
     rounds: list[Round] = []
     gate: GateResult | None = None
     broken_off: str | None = None
+    full_gates: list[GateResult] | None = None
+    """The other four, which only a finalist that has won meets."""
 
     @property
     def ended(self) -> bool:

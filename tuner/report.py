@@ -7,9 +7,12 @@ from pydantic import BaseModel, ConfigDict
 from search_space.candidate import Knobs, KnobValue
 from tuner.spec import Objective
 
-Phase = Literal["prepare", "baseline", "search", "confirm", "deploy", "finished", "failed", "cancelled"]
+Phase = Literal[
+    "prepare", "baseline", "search", "confirm", "gates", "deploy", "finished", "failed", "cancelled"
+]
 ENDED: tuple[Phase, ...] = ("finished", "failed", "cancelled")
 Outcome = Literal["promoted", "recommended", "kept", "inconclusive", "slo_unmet"]
+Cause = Literal["request", "schedule", "drift", "engine", "revision", "hardware"]
 GateVerdict = Literal["passed", "failed", "inconclusive", "not_applicable"]
 TrialStatus = Literal["running", "passed", "stopped_early", "slo_unmet", "gate_failed", "crashed", "unfit"]
 
@@ -27,11 +30,28 @@ class Gain(View):
     pairs: int
 
 
+class Fault(View):
+    """A prompt on which a candidate went wrong. Long texts are cut."""
+
+    prompt: str
+    reference: str
+    candidate: str
+    why: str
+
+
 class GateResult(View):
     gate: str
     verdict: GateVerdict
     summary: str
     evidence: dict[str, float | int | None] = {}
+    faults: list[Fault] = []
+    """The worst few, where it did not pass. In a run they are kept as long as its traffic is."""
+    advisory: bool = False
+    """An inconclusive verdict does not block: it is from the small built-in task set."""
+
+    @property
+    def blocks(self) -> bool:
+        return self.verdict == "failed" or (self.verdict == "inconclusive" and not self.advisory)
 
 
 class Configuration(View):
@@ -84,6 +104,7 @@ class Progress(View):
     endpoint: str
     created_at: float
     """Unix time."""
+    cause: Cause
     phase: Phase
     activity: str
     """What it does or waits for now."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from filelock import Timeout
 
@@ -57,6 +57,21 @@ class Measured(Generic[T]):
     noisy: bool
 
 
+@contextlib.asynccontextmanager
+async def holding(device: Device, say: Callable[[str], None]) -> AsyncIterator[None]:
+    """The database's lease keeps out this service's workers; these locks keep out other homes'."""
+    with contextlib.ExitStack() as locks:
+        for unit in device.units:
+            while True:
+                try:
+                    locks.enter_context(device_lock(unit).acquire(blocking=False))
+                    break
+                except Timeout:
+                    say(f"waiting for {unit}, which another Trimtab on this machine is measuring on")
+                    await asyncio.sleep(1)
+        yield
+
+
 @dataclass
 class Rig:
     settings: Settings
@@ -67,31 +82,19 @@ class Rig:
     """Tells what is being done now."""
     announce: Callable[[str], None]
     """Tells something that is worth keeping."""
+    alone: Callable[[Candidate, Callable[[], Awaitable[Any]]], Awaitable[Any]] = lambda _, work: work()
+    """Does a candidate's work while the device is free of live requests."""
     launches_s: list[float] = field(default_factory=list)
     overheads_s: list[float] = field(default_factory=list)
     """For each replay, the time that it took outside its window."""
 
     def recipe(self, candidate: Candidate) -> Recipe:
-        return self.stock.model_copy(update={"candidate": candidate})
+        return self.stock.serving(candidate)
 
     def servers(self, candidate: Candidate) -> list[Server]:
         """As users are shown them."""
         launch = self.recipe(candidate).launch(self.settings, port=SHOWN_PORT, report=self.say, to_show=True)
         return launch.servers
-
-    @contextlib.asynccontextmanager
-    async def holding_device(self) -> AsyncIterator[None]:
-        """The database's lease keeps out this service's workers; these locks keep out other homes'."""
-        with contextlib.ExitStack() as locks:
-            for unit in self.device.units:
-                while True:
-                    try:
-                        locks.enter_context(device_lock(unit).acquire(blocking=False))
-                        break
-                    except Timeout:
-                        self.say(f"waiting for {unit}, which another Trimtab on this machine is measuring on")
-                        await asyncio.sleep(1)
-            yield
 
     async def run(
         self,
@@ -104,20 +107,25 @@ class Rig:
     ) -> Measured[T]:
         """Does `work` on a fresh launch. If that is disturbed it is void, and is done again on another."""
         voids = 0
-        while True:
-            stand = Stand(
-                self, label, candidate, script, voidable=voids < self.settings.void_repeats and may_repeat()
-            )
+
+        async def launch_and_work() -> Measured[T]:
+            voidable = voids < self.settings.void_repeats and may_repeat()
+            stand = Stand(self, label, candidate, script, voidable=voidable)
             try:
                 await stand.start()
                 return Measured(await work(stand), stand.noisy)
-            except _VoidError as void:
-                voids += 1
-                self.announce(f"{label} is void and runs again: {void}")
             except ServerError as error:
                 raise stand.failure(f"the engine refused a request: {error}") from error
             finally:
                 await stand.stop()
+
+        while True:
+            try:
+                measured: Measured[T] = await self.alone(candidate, launch_and_work)
+                return measured
+            except _VoidError as void:
+                voids += 1
+                self.announce(f"{label} is void and runs again: {void}")
 
 
 class Stand:
@@ -149,6 +157,9 @@ class Stand:
             raise self.failure(str(error), hung=error.hung) from error
         self.client = await self._running.enter_async_context(Client(url, rig.stock.name))
         await self.client.complete(_WARM_UP)
+        kernels = rig.recipe(self._candidate).kernels
+        if kernels.packs and (knob := kernels.not_loaded(log.read_text("utf-8", errors="replace"))):
+            raise EngineError("bad_flag", f"the engine's log does not show that it loaded its {knob}", "")
         adapters = self.script.adapter_names(rig.stock.name, rig.stock.models.adapters)
         self._prompter = await Prompter.calibrated(self.script, self.client, adapters)
         self._planner, self._fresh = Planner(self.script), True

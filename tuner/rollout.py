@@ -6,21 +6,34 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from deployer.history import Action, Happening, Serving, record
+from deployer.transitions import withdraw
+from profiler.slo import Slo
 from search_space.engines.base import Server
 from store.database import Database, lock
-from store.tables import Deployment, Endpoint, Run
+from store.tables import PENDING, Deployment, Endpoint, Run
 from tuner.errors import ConflictError, NotFoundError
 from tuner.records import Record, RunState, document
 
 
 class Deployed(Record):
-    """What an export needs."""
+    """What an export, a supervisor and a canary need to know of its run."""
 
     serving: Serving
     version: str
     servers: list[Server]
     cards: int
     accelerator: str
+    occupancy: float = 0.0
+    slo: Slo = Slo()
+    reference_blob: str = ""
+
+
+class CanaryState(Record):
+    share: float = 0.0
+    """Of the sessions. At 0 it is being warmed."""
+    began_at: float = 0.0
+    step_at: float = 0.0
+    probed: bool = False
 
 
 def current_deployment(session: Session, endpoint: str, *also: str) -> Deployment | None:
@@ -43,8 +56,11 @@ def deployment_of(state: RunState, *, finalist: bool) -> Deployment:
         servers=servers,
         cards=target.device.count if target.device.card else 0,
         accelerator=target.device.accelerator,
+        occupancy=state.setup.occupancy(candidate),
+        slo=state.baseline.protocol.slo if state.baseline else Slo(),
+        reference_blob=state.baseline.reference_blob if state.baseline else "",
     )
-    recipe = state.setup.stock.model_copy(update={"candidate": candidate})
+    recipe = state.setup.stock.serving(candidate)
     return Deployment(
         endpoint=state.row.endpoint,
         run_id=state.row.id,
@@ -71,30 +87,40 @@ def request(
         record(session, new.endpoint, cause)
     elif old and old.state == "adopted":
         old.state, old.retired_at = "retired", time.time()
+    elif old and action in ("promoted", "deployed"):
+        new.canary = document(CanaryState())
     session.add(new)
     session.flush()
     return new
 
 
 def recommendation(session: Session, endpoint: str) -> RunState | None:
-    """The latest finished run, if its winner still waits. Its proof holds only against what served then."""
-    state, current = _latest_finished(session, endpoint), current_deployment(session, endpoint, "starting")
-    if not (state and state.verdict and state.verdict.outcome == "recommended" and state.setup):
+    """The latest finished run, if its winner waits or was rolled back. Its proof is of one incumbent."""
+    state, current = _latest_state(session, endpoint), current_deployment(session, endpoint, *PENDING)
+    if not (state and state.verdict and state.verdict.outcome in ("recommended", "promoted") and state.setup):
         return None
     is_incumbent = current and current.recipe == deployment_of(state, finalist=False).recipe
     return state if is_incumbent or (current.id if current else None) == state.setup.serving else None
 
 
 def to_export(session: Session, endpoint: str) -> Deployment | None:
-    if state := recommendation(session, endpoint):
+    state = recommendation(session, endpoint)
+    undone = select(Deployment.run_id).where(
+        Deployment.endpoint == endpoint, Deployment.rolled_back_at.is_not(None)
+    )
+    if state and state.row.id not in session.scalars(undone).all():
         return deployment_of(state, finalist=True)
-    state = _latest_finished(session, endpoint)
+    state = _latest_state(session, endpoint)
     return current_deployment(session, endpoint) or (deployment_of(state, finalist=False) if state else None)
 
 
-def _latest_finished(session: Session, endpoint: str) -> RunState | None:
-    latest = select(Run.id).filter_by(endpoint=endpoint, phase="finished").order_by(Run.id.desc()).limit(1)
-    return RunState.load(session, run_id) if (run_id := session.scalar(latest)) else None
+def latest_finished(session: Session, endpoint: str) -> Run | None:
+    latest = select(Run).filter_by(endpoint=endpoint, phase="finished").order_by(Run.id.desc()).limit(1)
+    return session.scalar(latest)
+
+
+def _latest_state(session: Session, endpoint: str) -> RunState | None:
+    return RunState.load(session, run.id) if (run := latest_finished(session, endpoint)) else None
 
 
 def promote(
@@ -119,12 +145,20 @@ def promote(
         )
 
 
-def roll_back(db: Database, name: str, *, actor: str, reason: str) -> Deployment:
-    """To what served before, and never to something that was itself rolled back."""
+def roll_back(db: Database, name: str, *, actor: str, reason: str, only: str | None = None) -> Deployment:
+    """Withdraws what is not live yet. Else it goes to what served before, and was not itself rolled back."""
     with db.write() as session:
         locked_endpoint(session, name)
-        if (latest := current_deployment(session, name, "starting")) and latest.state == "starting":
-            raise ConflictError(f"a deployment of {name} is starting; wait until it is live or has failed")
+        latest, serving = current_deployment(session, name, *PENDING), current_deployment(session, name)
+        if only and not (latest and latest.id == only):
+            raise ConflictError(f"what serves {name} has changed meanwhile")
+        if latest and latest.state in PENDING:
+            if not (serving and latest.canary):
+                raise ConflictError(
+                    f"a deployment of {name} is starting; wait until it is live or has failed"
+                )
+            withdraw(session, latest, actor, reason or "It was withdrawn before it went live.")
+            return serving
         served = select(Deployment).where(Deployment.endpoint == name, Deployment.live_at.is_not(None))
         stack: list[Deployment] = []
         for own in session.scalars(served.order_by(Deployment.id)):
@@ -138,6 +172,8 @@ def roll_back(db: Database, name: str, *, actor: str, reason: str) -> Deployment
             earlier = deployment_of(RunState.load(session, stack[0].run_id), finalist=False)
         else:
             raise ConflictError(f"nothing served {name} before what serves it now")
+        if serving:
+            serving.rolled_back_at = time.time()
         return request(session, earlier, "rolled_back", actor, reason)
 
 

@@ -20,8 +20,9 @@ from tuner.job import Job
 from tuner.presence import Presence
 from tuner.records import TrialResult, document
 from tuner.report import Failure
-from tuner.rig import EngineError
-from tuner.steps import advance, baseline, confirm, deploy, prepare, survey, trial
+from tuner.rig import EngineError, holding
+from tuner.sharing import GiveWayError
+from tuner.steps import advance, baseline, confirm, deploy, gates, prepare, survey, trial
 
 STEPS: dict[str, Callable[[Job], Awaitable[None]]] = {
     "advance": advance.advance,
@@ -30,9 +31,10 @@ STEPS: dict[str, Callable[[Job], Awaitable[None]]] = {
     "survey": survey.survey,
     "trial": trial.trial,
     "confirm": confirm.confirm,
+    "gates": gates.gates,
     "deploy": deploy.deploy,
 }
-_ON_THE_RUNS_DEVICE = ("baseline", "trial", "confirm")
+_ON_THE_RUNS_DEVICE = ("baseline", "trial", "confirm", "gates")
 MOST_DEATHS = 10
 """A job that kills its worker must not do so for ever, and one that is merely unlucky must not be blamed."""
 
@@ -60,6 +62,10 @@ def _run(job: Job, presence: Presence) -> None:
         asyncio.run(_work(job, presence))
     except (LeaseLost, *UNAVAILABLE):
         raise
+    except GiveWayError as error:
+        presence.stand_back(str(error))
+        # A confirmation keeps its finished rounds. Any other job begins anew.
+        job.refund(0 if job.lease.kind == "confirm" else job.charged_s, f"waiting: {error}")
     except Exception as error:
         if job.lease.kind not in BOOKKEEPING and (problem := disk_problem(job.settings)):
             log.warning("handing a job back, since %s", problem)
@@ -83,7 +89,7 @@ async def _work(job: Job, presence: Presence) -> None:
             return
         job.clock_runs = False
         if _has_the_runs_builds(job, presence):
-            async with job.rig.holding_device():
+            async with holding(job.rig.device, job.say):
                 job.clock_runs = True
                 await STEPS[kind](job)
 
@@ -111,8 +117,7 @@ def _heartbeat(job: Job, presence: Presence) -> Iterator[None]:
     def beat() -> None:
         while not done.wait(job.settings.lease_s / 5):
             try:
-                job.renew()
-                must_stop = bool(
+                must_stop = not job.renew() or bool(
                     job.lease.kind not in BOOKKEEPING and presence.offer().unavailable(time.time())
                 )
             except LeaseLost:

@@ -29,7 +29,7 @@ class Search:
 
     def propose(self) -> Candidate | None:
         """None when nothing new can be found."""
-        return next(filter(None, self._proposals()), None)
+        return next((own for own in self._proposals() if own and own not in self.setup.barred), None)
 
     def _proposals(self) -> Iterator[Candidate | None]:
         setup = self.setup
@@ -47,7 +47,15 @@ class Search:
         own = incumbent.knobs if incumbent.build == target.build.name else {}
         kept = {name: value for name, value in own.items() if name in held}
         return Moves(
-            target, kept, held, self._trials_of(target), leader, self.concurrency, self.remedies, self.seed
+            target,
+            kept,
+            held,
+            self._trials_of(target),
+            leader,
+            self.concurrency,
+            self.remedies,
+            self.seed,
+            self.setup.barred,
         )
 
     def _trials_of(self, target: Target) -> list[Tried]:

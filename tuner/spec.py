@@ -1,13 +1,18 @@
 """What a user asks for."""
 
+import time
 from typing import Annotated, Any, Literal
+from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from deployer.routes import MAX_IN_FLIGHT, MAX_QUEUE
 from profiler.slo import Seconds, Slo
 from search_space.engines import canonical_name, check_overrides
 from search_space.features import ToolParser
 from search_space.overrides import Overrides
+from store.hours import parse_hours
+from tuner.cron import next_firing
 
 Objective = Literal["throughput", "latency", "cost"]
 Policy = Literal["automatic", "approval", "recommend"]
@@ -48,6 +53,8 @@ class TuneSpec(BaseModel):
     """Builds to compare, with commas between; the first gives stock. By default all that are installed."""
     space: Overrides = Field(default={}, max_length=200)
     """Knobs to fix, exclude or widen, by name or as in `vllm.kv_type`."""
+    kernels: bool = False
+    """Tune the kernels first, outside the budget. Else a run tries those tuned before on its worker."""
     checkpoints: tuple[ModelName, ...] = Field(default=(), max_length=10)
     """The model in other formats, such as FP8 or AWQ."""
     adapters: dict[Name, ModelName] = Field(
@@ -66,6 +73,28 @@ class TuneSpec(BaseModel):
     """Told of finished runs, promotions, rollbacks and drift."""
     fallback_url: Url | None = None
     """An OpenAI-compatible server that answers while the endpoint has no engine."""
+    record_text: bool = False
+    """Keep the text of live requests, which tuning speculation on them needs."""
+    max_in_flight: int = Field(default=MAX_IN_FLIGHT, ge=1, le=10**6)
+    """Requests that a gateway passes on at once."""
+    max_queue: int = Field(default=MAX_QUEUE, ge=0, le=10**6)
+    """Requests that may wait behind those. Further ones get 429."""
+    canary: Seconds = Field(default=300.0, ge=0, le=86400)
+    """How long a new engine is compared with the incumbent before it gets all traffic."""
+    schedule: str = Field(default="0 2 * * *", max_length=200)
+    """When to tune again, as in cron; or `off`."""
+    time_zone: str = Field(default="UTC", max_length=100)
+    """Of the schedule and the maintenance window."""
+    retune_budget: Seconds | None = Field(default=None, ge=10, le=7 * 86400)
+    """For the runs that Trimtab starts by itself. By default `budget`."""
+    retune: bool = True
+    """Whether drift, or a new engine, revision or kind of worker, starts a run."""
+    drift_window: Seconds = Field(default=86400.0, ge=1, le=7 * 86400)
+    """How much of the latest traffic is compared and tuned on. A day holds the daily cycle once."""
+    cool_down: Seconds = Field(default=6 * 3600.0, ge=0, le=366 * 86400)
+    """The least time from a run's end until a change starts another."""
+    maintenance: str | None = Field(default=None, min_length=1, max_length=200)
+    """Hours, as in `sat-sun 02:00-05:00`, in which its engine may stop if tuning has no room beside it."""
     budget: Seconds = Field(default=1800.0, ge=10, le=7 * 86400)
     """Time for measuring. Installs and model downloads are not counted."""
     baseline: str | None = Field(default=None, max_length=4096)
@@ -92,6 +121,10 @@ class TuneSpec(BaseModel):
     """How much worse a latency tail outside the SLO's terms may get."""
     max_kl: float = Field(default=0.01, gt=0, le=100)
     min_agreement: float = Field(default=0.95, ge=0, le=1)
+    evaluation: str | None = Field(default=None, max_length=100)
+    """The id of an uploaded evaluation set, for the task gate."""
+    task_tolerance: float = Field(default=0.01, ge=0, le=1)
+    """How much of the reference's accuracy may be lost."""
     seed: int = Field(default=0, ge=0, lt=2**31)
 
     @field_validator("slo")
@@ -99,6 +132,27 @@ class TuneSpec(BaseModel):
     def _known_terms(cls, terms: dict[str, Any]) -> dict[str, Any]:
         Slo.parse(terms)
         return terms
+
+    @field_validator("schedule")
+    @classmethod
+    def _is_cron(cls, schedule: str) -> str:
+        next_firing(schedule, "UTC", time.time())
+        return schedule
+
+    @field_validator("time_zone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            return ZoneInfo(name).key
+        except (ValueError, LookupError, OSError):
+            raise ValueError(f"{name!r} is not a time zone such as Europe/Berlin") from None
+
+    @field_validator("maintenance")
+    @classmethod
+    def _are_hours(cls, hours: str | None) -> str | None:
+        if hours:
+            parse_hours(hours)
+        return hours
 
     @field_validator("engine")
     @classmethod

@@ -59,7 +59,10 @@ def progress(run: Run) -> Progress:
     return Progress.model_validate(
         {
             **dict(Standing.model_validate(run.standing)),
-            **{name: getattr(run, name) for name in ("id", "endpoint", "phase", "activity", "spent_s")},
+            **{
+                name: getattr(run, name)
+                for name in ("id", "endpoint", "cause", "phase", "activity", "spent_s")
+            },
             "created_at": run.created_at,
             "objective": spec.goal,
             "unit": GOALS[spec.goal].unit,

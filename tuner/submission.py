@@ -2,29 +2,36 @@
 
 import hashlib
 import json
+import time
 from dataclasses import dataclass
 
+from pydantic import ValidationError
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from deployer.history import Happening, record
 from deployer.models import PinnedModel, pin_model
 from deployer.recipe import Models
+from deployer.tenants import occupancy_of
 from search_space.errors import BadInputError
-from store.blobs import delete_unused, keep_blobs
+from store.blobs import delete_unused, keep_blobs, read_blob
 from store.database import Database, insert_new, lock
 from store.jobs import enqueue
 from store.settings import Settings
 from store.tables import Blob, BlobUse, Endpoint, IdempotencyKey, Push, Run, StoredTraffic
 from tuner.allowances import check_flags, is_allowed_path, is_allowed_url
+from tuner.cron import next_firing
 from tuner.ending import end_run
 from tuner.errors import ConflictError, NotFoundError
 from tuner.fleet import Needs
+from tuner.gates.cases import CASES
 from tuner.own_flags import own_flags
 from tuner.records import document
-from tuner.report import ENDED
+from tuner.report import ENDED, Cause
 from tuner.rollout import current_deployment, locked_endpoint
 from tuner.spec import TuneSpec
+
+MODEL_FIELDS = ("model", "draft_model", "checkpoints", "adapters")
 
 
 @dataclass(frozen=True)
@@ -66,8 +73,12 @@ def submit(
     *,
     replace: bool = False,
     key: str | None = None,
+    run_spec: TuneSpec | None = None,
 ) -> Submission:
-    """A `key` that was used for the same request gives that request's run, even if it has ended."""
+    """A `key` that was used for the same request gives that request's run, even if it has ended.
+
+    `run_spec` holds for this run alone.
+    """
     with db.read() as session:
         if earlier := _run_of_key(session, key, spec):
             return Submission(earlier, resumed=True)
@@ -79,8 +90,8 @@ def submit(
         endpoint = locked_endpoint(session, spec.name)
         if earlier := _run_of_key(session, key, spec):
             return Submission(earlier, resumed=True)
-        run = _resumable(session, spec, caller, replace)
-        resumed, run = run is not None, run or _new_run(session, spec, models)
+        run = _resumable(session, run_spec or spec, caller, replace)
+        resumed, run = run is not None, run or new_run(session, run_spec or spec, models, "request")
         _set_spec(session, endpoint, spec, caller)
         if key and not insert_new(
             session, IdempotencyKey, key=key, fingerprint=_fingerprint(spec), run_id=run.id
@@ -92,7 +103,7 @@ def submit(
 def change(db: Database, settings: Settings, old: TuneSpec, new: TuneSpec, caller: Caller) -> None:
     """It holds from the next run on. What was granted before need not be allowed again."""
     _check_urls(new, settings)
-    granted = ("model", "draft_model", "checkpoints", "adapters", "baseline", "engine", "context")
+    granted = (*MODEL_FIELDS, "baseline", "engine", "context")
     if any(getattr(old, name) != getattr(new, name) for name in granted):
         check(new, settings, trusted=caller.trusted)
     with db.write() as session:
@@ -128,22 +139,31 @@ def _resumable(session: Session, spec: TuneSpec, caller: Caller, replace: bool) 
     run = session.scalars(unfinished.with_for_update(key_share=True)).first()
     if run is None or TuneSpec.model_validate(run.spec) == spec:
         return run
-    if not replace:
+    if not replace and (run.cause == "request" or run.phase == "deploy"):
         raise ConflictError(f"{spec.name} is being tuned with other settings; cancel run {run.id} first")
     end_run(session, run, "cancelled", "The run was cancelled.", caller.actor)
     return None
 
 
-def _new_run(session: Session, spec: TuneSpec, models: Models) -> Run:
+def new_run(session: Session, spec: TuneSpec, models: Models, cause: Cause) -> Run:
     serving = current_deployment(session, spec.name)
     needs = Needs(
         hardware=spec.hardware
         or (session.get_one(Run, serving.run_id).needs.get("hardware") if serving else None),
         builds=dict.fromkeys(spec.engines),
+        occupancy=occupancy_of(serving) if serving else 0.0,
         priced=spec.goal == "cost",
         paths=tuple(dict.fromkeys(own.location for own in models.all if own.is_local)),
     )
-    run = Run(endpoint=spec.name, spec=document(spec), pinned_model=document(models), needs=document(needs))
+    traffic = session.get(StoredTraffic, spec.traffic) if spec.traffic else None
+    run = Run(
+        endpoint=spec.name,
+        spec=document(spec),
+        pinned_model=document(models),
+        needs=document(needs),
+        cause=cause,
+        profile=traffic.profile if traffic else None,
+    )
     session.add(run)
     session.flush()
     keep_blobs(session, _uploads(session, spec), spec.name, run.id)
@@ -154,6 +174,8 @@ def _new_run(session: Session, spec: TuneSpec, models: Models) -> Run:
 def _set_spec(session: Session, endpoint: Endpoint, spec: TuneSpec, caller: Caller) -> None:
     if changed := [name for name, value in document(spec).items() if endpoint.spec.get(name) != value]:
         record(session, spec.name, Happening(action="changed", actor=caller.actor, reason=", ".join(changed)))
+    if endpoint.next_run_at is None or {"schedule", "time_zone"} & set(changed):
+        endpoint.next_run_at = next_firing(spec.schedule, spec.time_zone, time.time())
     endpoint.spec = document(spec)
     session.execute(delete(BlobUse).filter_by(endpoint=spec.name, run_id=None))
     keep_blobs(session, _uploads(session, spec), spec.name, None)
@@ -171,6 +193,14 @@ def _uploads(session: Session, spec: TuneSpec) -> list[str]:
         if session.get(Blob, spec.text) is None:
             raise BadInputError(f"no text has the id {spec.text[:80]!r}; upload it to /api/v1/texts first")
         digests.append(spec.text)
+    if spec.evaluation:
+        try:
+            CASES.validate_json(read_blob(session, spec.evaluation))
+        except (LookupError, ValidationError):
+            raise BadInputError(
+                f"no evaluation set has the id {spec.evaluation[:80]!r}; upload it to /api/v1/evaluations"
+            ) from None
+        digests.append(spec.evaluation)
     return digests
 
 

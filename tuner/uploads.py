@@ -33,8 +33,10 @@ def scratch_folder(settings: Settings) -> Iterator[Path]:
         yield Path(folder)
 
 
-def store_traffic(db: Database, settings: Settings, traffic: Traffic) -> tuple[str, Profile]:
-    profile = profile_traffic(traffic)
+def store_traffic(
+    db: Database, settings: Settings, traffic: Traffic, profile: Profile | None = None
+) -> tuple[str, Profile]:
+    profile = profile or profile_traffic(traffic)
     with scratch_folder(settings) as folder:
         traffic.save(saved := folder / "traffic.parquet")
         with saved.open("rb") as file, db.write() as session:

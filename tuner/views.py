@@ -7,14 +7,15 @@ from search_space.candidate import Candidate
 from search_space.engines.base import Server
 from store.database import Database
 from tuner.figures import baseline_figures, confirmed_figures
+from tuner.gates.evidence import FINALIST, STOCK, Faults
 from tuner.records import RunState
-from tuner.report import Change, Configuration, Figure, GateResult, Report
+from tuner.report import Change, Configuration, Figure, GateResult, Report, TrialView
 from tuner.standing import goal_of, progress, trial_view
 
 
 def report(db: Database, run_id: str) -> Report:
     with db.read() as session:
-        state = RunState.load(session, run_id)
+        state, faults = RunState.load(session, run_id), Faults(session, run_id)
     setup, baseline, verdict = state.setup, state.baseline, state.verdict
     incumbent = _configuration(setup.incumbent, setup.servers) if setup else None
     trial = state.trial(state.confirmation.finalist) if state.confirmation else None
@@ -37,9 +38,9 @@ def report(db: Database, run_id: str) -> Report:
         finalist=finalist,
         changes=_changes(incumbent, finalist) if incumbent and finalist else [],
         figures=_figures(state),
-        gates=list(_gates(state)),
+        gates=list(_gates(state, faults)),
         diagnosis=str(baseline.diagnosis) if baseline else None,
-        trials=[trial_view(goal_of(state), trial) for trial in state.trials],
+        trials=[_with_faults(trial_view(goal_of(state), trial), faults) for trial in state.trials],
         notes=list(_notes(state)),
     )
 
@@ -65,11 +66,16 @@ def _figures(state: RunState) -> list[Figure]:
     return list(baseline_figures(goal, state.baseline.reading))
 
 
-def _gates(state: RunState) -> Iterator[GateResult]:
-    if state.confirmation and state.confirmation.gate:
-        yield state.confirmation.gate
+def _with_faults(trial: TrialView, faults: Faults) -> TrialView:
+    return trial.model_copy(update={"gates": [faults.given_to(str(trial.number), g) for g in trial.gates]})
+
+
+def _gates(state: RunState, faults: Faults) -> Iterator[GateResult]:
+    if (own := state.confirmation) and own.gate:
+        yield from (faults.given_to(FINALIST, gate) for gate in (own.gate, *(own.full_gates or ())))
     if state.baseline:
-        yield state.baseline.noise_floor.model_copy(update={"gate": "fidelity of stock against itself"})
+        floor = faults.given_to(STOCK, state.baseline.noise_floor)
+        yield floor.model_copy(update={"gate": "fidelity of stock against itself"})
 
 
 def _notes(state: RunState) -> Iterator[str]:

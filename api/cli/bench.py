@@ -1,6 +1,5 @@
 """`trimtab bench`: its options."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -58,6 +57,5 @@ def bench(
         max_wait=max_wait,
         seed=seed,
     )
-    # A shell spreads `--traffic *.jsonl` over one value and further arguments.
-    recorded = read_files([Path(name) for name in (*traffic, *context.args)], traffic_format, traffic_model)
+    recorded = read_files(options.traffic_files(context, traffic), traffic_format, traffic_model)
     bench_server(url, model, recorded, text, asked, as_json=as_json)

@@ -48,3 +48,10 @@ async def _run(url: str, model: str | None, script: Script, options: BenchOption
         served = [] if model else await client.models()
         client.model = model or served[0]
         return await run_bench(client, script, options, frozenset(served), say)
+
+
+async def first_model(client: Client) -> str:
+    try:
+        return (await client.models())[0]
+    except ServerError as error:
+        raise ServiceError(f"cannot use {client.url}: {error}") from None

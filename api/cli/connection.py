@@ -4,13 +4,16 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from api.cli.client import Client
 from api.errors import ServiceError
 from api.service.home import Home, HomeInUseError
-from api.service.keeper import Keeper
 from api.urls import checked_url
 from store.settings import Settings
+
+if TYPE_CHECKING:
+    from api.service.running import Service
 
 STARTING_SERVICE_S = 90.0
 
@@ -18,8 +21,8 @@ STARTING_SERVICE_S = 90.0
 @dataclass(frozen=True)
 class Connection:
     client: Client
-    embedded: Keeper | None
-    """The keeper of the service that was started for this connection, and ends with it."""
+    embedded: "Service | None"
+    """The service that was started for this connection, and ends with it."""
 
 
 @contextmanager
@@ -31,7 +34,7 @@ def connect(settings: Settings, *, api_only: bool = False) -> Iterator[Connectio
         yield Connection(stack.enter_context(closing(Client(url, settings))), embedded)
 
 
-def _find_or_start(settings: Settings, stack: ExitStack, api_only: bool) -> tuple[str, Keeper | None]:
+def _find_or_start(settings: Settings, stack: ExitStack, api_only: bool) -> tuple[str, "Service | None"]:
     """Only the home's lock tells whether a service runs; its holder may still be starting or stopping."""
     from api.service.running import CHILDREN, run_service
 
@@ -48,5 +51,5 @@ def _find_or_start(settings: Settings, stack: ExitStack, api_only: bool) -> tupl
                         return address.url, None
             time.sleep(0.5)
         else:
-            return service.url, service.keeper
+            return service.url, service
     raise ServiceError(f"a service holds {settings.home}, but does not answer; its logs are there")

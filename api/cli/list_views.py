@@ -30,13 +30,14 @@ def _endpoint(item: Any) -> Cells:
         state,
         _serving(own),
         _state(endpoint.run) if endpoint.run else "-",
+        _moment(endpoint.next_run_at) if endpoint.next_run_at else "-",
     )
 
 
 def _run(item: Any) -> Cells:
     run = Progress.model_validate(item)
     gain = f"{run.gain.estimate:.2f}x ({run.gain.low:.2f} to {run.gain.high:.2f})" if run.gain else "-"
-    return (run.id, _moment(run.created_at), str(run.trials_finished), gain, _state(run))
+    return (run.id, _moment(run.created_at), run.cause, str(run.trials_finished), gain, _state(run))
 
 
 def _history(item: Any) -> Cells:
@@ -68,8 +69,8 @@ def _moment(at: float) -> str:
 
 
 _TABLES: dict[str, tuple[str, Callable[[Any], Cells]]] = {
-    "endpoints": ("name,model,state,serves,latest run", _endpoint),
-    "runs": ("run,started,trials,gain,state", _run),
+    "endpoints": ("name,model,state,serves,latest run,next run", _endpoint),
+    "runs": ("run,started,cause,trials,gain,state", _run),
     "history": ("when,action,by,what,why", _history),
     "workers": ("worker,hardware,engines,price,doing", _worker),
 }

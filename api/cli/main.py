@@ -5,10 +5,11 @@ import sys
 
 import typer
 
-from api.cli import engines, manage, upkeep
+from api.cli import engines, kernels, manage, upkeep
 from api.cli.bench import bench
 from api.cli.demo import demo
 from api.cli.drift import drift
+from api.cli.gate import gate
 from api.cli.plan import plan
 from api.cli.profile import profile
 from api.cli.serve import gateway, serve, worker
@@ -31,7 +32,9 @@ app.command(context_settings={"allow_extra_args": True})(tune)
 app.command()(profile)
 app.command(context_settings={"allow_extra_args": True})(plan)
 app.command(context_settings={"allow_extra_args": True})(bench)
+app.command(context_settings={"allow_extra_args": True})(gate)
 app.add_typer(engines.app, name="engines")
+app.add_typer(kernels.app, name="kernels")
 app.command("list")(manage.list_all)
 for command in (
     *(

@@ -144,12 +144,11 @@ def _deploy(name: str, action: str, reason: str, wait: bool, as_json: bool) -> N
         if new["state"] == "starting" and connection.embedded:
             say("No service runs, so it goes live with the next `trimtab serve`.")
         elif new["state"] == "starting" and wait:
-            say("Waiting for its engine. Ctrl-C leaves it starting.")
-            while (new := client.call("GET", path("endpoints", name, "deployments", new["id"])))[
-                "state"
-            ] == "starting":
+            say("Waiting for its engine and its canary. Ctrl-C leaves them running.")
+            while new["state"] in ("starting", "canary"):
                 time.sleep(0.5)
-    if new["state"] in ("failed", "retired"):
+                new = client.call("GET", path("endpoints", name, "deployments", new["id"]))
+    if new["state"] in ("failed", "draining", "retired"):
         raise ServiceError(f"it did not go live: {new['error']}")
     _tell(new, f"{name}: {new['engine']} with {knob_list(new['knobs'])} is {new['state']}.", as_json)
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-TRAFFIC_HELP = "Files, a folder, a YAML shape, or a preset: coding-agent, chat, rag or batch."
+TRAFFIC_HELP = "Files, a folder, a YAML shape, or a preset: coding-agent, code-editing, chat, rag or batch."
 
 
 def option(metavar: str, description: str, *names: str) -> Any:
@@ -36,4 +36,19 @@ Checkpoints = Annotated[
 DraftModel = Annotated[str | None, option("MODEL", "A small model or an EAGLE head, to try for speculation.")]
 Context = Annotated[int | None, option("TOKENS", "The context length that requests need.", "--context")]
 ToolParser = Annotated[str | None, option("NAME", "The format of tool calls, such as hermes or llama3.")]
+Evaluation = Annotated[
+    list[Path] | None, option("FILE", "An evaluation set, BFCL's or Trimtab's; may be repeated.", "--eval")
+]
+TaskTolerance = Annotated[float | None, option("SHARE", "The accuracy that may be lost; 0.01 by default.")]
+MaxKl = Annotated[float | None, option("NATS", "The fidelity gate's mean KL; 0.01 by default.")]
+MinAgreement = Annotated[
+    float | None, option("SHARE", "The fidelity gate's top-1 agreement; 0.95 by default.")
+]
 Images = Annotated[int | None, option("N", "The most images in one prompt.")]
+
+
+def traffic_files(context: typer.Context, traffic: list[str] | None) -> list[Path]:
+    """A shell spreads `--traffic *.jsonl` over one value and further arguments."""
+    if context.args and not traffic:
+        context.fail(f"Got unexpected extra argument ({context.args[0]})")
+    return [Path(name) for name in (*(traffic or []), *context.args)]

@@ -34,6 +34,7 @@ class Order:
     text: Path | None = None
     replace: bool = False
     store_text: bool = True
+    evaluation: Sequence[Path] = ()
 
 
 def make_spec(

@@ -42,8 +42,7 @@ def plan(
     from store.settings import Settings
     from tuner.plan import Planner
 
-    if context.args and not traffic:
-        context.fail(f"Got unexpected extra argument ({context.args[0]})")
+    sources = options.traffic_files(context, traffic) or [Path("chat")]
     spec = make_spec(
         model,
         [],
@@ -56,7 +55,6 @@ def plan(
     devices = [described_device(text) for text in hardware.split(",")] if hardware else [detect_device()]
     settings = Settings()
     described = describe_model(model, settings, say)
-    sources = [Path(source) for source in (*(traffic or ["chat"]), *context.args)]
     profile = profile_traffic(read_files(sources, traffic_format, traffic_model))
     usual_parser = usual_tool_parser(described.facts) if profile.tools_offered_share else None
     result = Planner(

@@ -11,8 +11,9 @@ from api.cli.tables import Cells, print_table
 from api.cli.terminal import printable
 from api.cli.wording import clock, knob_list, knob_value, number
 from api.schemas import EndpointView
-from tuner.report import Gain, GateVerdict, Outcome, Report, TrialView
+from tuner.report import Gain, GateResult, GateVerdict, Outcome, Report, TrialView
 
+_FAULTS_SHOWN = 3
 _HEADLINES: dict[Outcome | None, tuple[str, str]] = {
     "promoted": ("Promoted", "bold green"),
     "recommended": ("Recommended", "bold green"),
@@ -41,14 +42,21 @@ def show_report(out: Console, report: Report) -> None:
     changes = [(c.knob, knob_value(c.before), "->", knob_value(c.after)) for c in report.changes]
     adopted = report.outcome in ("promoted", "recommended")
     print_table(out, changes, "What changed" if adopted else "What the finalist would have changed")
-    gates = [(g.gate, Text(_words(g.verdict), _VERDICT_STYLES[g.verdict]), g.summary) for g in report.gates]
-    print_table(out, gates, "Gates")
+    show_gates(out, report.gates)
     print_table(
         out, [_rejection(t) for t in report.trials if t.status not in ("passed", "running")], "Rejected"
     )
     print_table(out, [("-", note) for note in report.notes], "Notes")
     if report.winner:
         _command(out, "To run this engine yourself", report.winner.command)
+
+
+def show_gates(out: Console, gates: list[GateResult]) -> None:
+    rows = [(g.gate, Text(_words(g.verdict), _VERDICT_STYLES[g.verdict]), g.summary) for g in gates]
+    print_table(out, rows, "Gates")
+    for gate in (gate for gate in gates if gate.blocks):
+        faults = [row for own in gate.faults[:_FAULTS_SHOWN] for row in (*own, ("", ""))]
+        print_table(out, faults[:-1], f"Where {gate.gate} went wrong")
 
 
 def show_usage(out: Console, endpoint: EndpointView, *, keyed: bool) -> None:

@@ -31,6 +31,7 @@ def serve(
         suppress(KeyboardInterrupt),
         run_service(settings, host=host, port=port, gateway_port=gateway_port, children=children) as service,
     ):
+        service.keep_tuned.set()
         if not no_gateway:
             service.wait_for_gateway()
         if as_json:

@@ -1,6 +1,5 @@
 """`trimtab tune`: its options."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -51,6 +50,9 @@ def tune(
     prefix_hit_ratio: options.PrefixHitRatio = None,
     max_wait: options.MaxWait = None,
     space: options.SpaceFile = None,
+    kernels: Annotated[
+        bool, typer.Option("--kernels", help="Tune the kernels first, outside the budget.")
+    ] = False,
     checkpoints: options.Checkpoints = None,
     draft_model: options.DraftModel = None,
     adapters: Annotated[
@@ -68,10 +70,29 @@ def tune(
     max_tail_growth: Annotated[
         float | None, option("SHARE", "How much worse a tail outside the SLO may get; 0.25 by default.")
     ] = None,
-    max_kl: Annotated[float | None, option("NATS", "The fidelity gate's mean KL; 0.01 by default.")] = None,
-    min_agreement: Annotated[
-        float | None, option("SHARE", "The fidelity gate's top-1 agreement; 0.95 by default.")
+    max_kl: options.MaxKl = None,
+    min_agreement: options.MinAgreement = None,
+    evaluation: options.Evaluation = None,
+    task_tolerance: options.TaskTolerance = None,
+    record_text: Annotated[
+        bool, typer.Option("--record-text", help="Keep the text of live requests.")
+    ] = False,
+    canary: Annotated[str | None, option("TIME", "How long a new engine is a canary; 5m by default.")] = None,
+    schedule: Annotated[
+        str | None, option("CRON", "When to tune again, or off; '0 2 * * *' by default.")
     ] = None,
+    time_zone: Annotated[
+        str | None, option("ZONE", "Of the schedule and the maintenance; UTC by default.")
+    ] = None,
+    maintenance: Annotated[
+        str | None, option("HOURS", "When the engine may be stopped to make room, as in 'sun 02:00-05:00'.")
+    ] = None,
+    retune: Annotated[bool, typer.Option(help="Whether drift and other changes start a run.")] = True,
+    retune_budget: Annotated[str | None, option("TIME", "For runs that start by themselves.")] = None,
+    drift_window: Annotated[
+        str | None, option("TIME", "The traffic that is compared; 1d by default.")
+    ] = None,
+    cool_down: Annotated[str | None, option("TIME", "From a run until drift may start another; 6h.")] = None,
     seed: options.Seed = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -79,8 +100,7 @@ def tune(
     from api.cli.order import Order, make_spec, read_space
     from api.cli.tuning import carry_out
 
-    if context.args and not traffic:
-        context.fail(f"Got unexpected extra argument ({context.args[0]})")
+    sources = options.traffic_files(context, traffic)
     spec = make_spec(
         model,
         slo or [],
@@ -89,6 +109,7 @@ def tune(
         objective=objective,
         engine=",".join(engine or []),
         space=space and read_space(space),
+        kernels=kernels,
         checkpoints=checkpoints or [],
         adapters=adapters or [],
         tool_parser=tool_parser,
@@ -110,9 +131,17 @@ def tune(
         max_tail_growth=max_tail_growth,
         max_kl=max_kl,
         min_agreement=min_agreement,
+        task_tolerance=task_tolerance,
+        record_text=record_text,
+        canary=canary,
+        schedule=schedule,
+        time_zone=time_zone,
+        maintenance=maintenance,
+        retune=retune,
+        retune_budget=retune_budget,
+        drift_window=drift_window,
+        cool_down=cool_down,
         seed=seed,
     )
-    # A shell spreads `--traffic *.jsonl` over one value and further arguments.
-    sources = [Path(source) for source in (*(traffic or []), *context.args)]
-    order = Order(spec, sources, traffic_format, traffic_model, text, replace, store_text)
+    order = Order(spec, sources, traffic_format, traffic_model, text, replace, store_text, evaluation or ())
     carry_out(order, serve=serve, as_json=as_json)

@@ -1,12 +1,14 @@
 """One tuning as the command line sees it: check, upload, submit, follow, report."""
 
+import json
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import typer
 
-from api.cli.client import NameBusyError
+from api.cli.client import Client, NameBusyError
 from api.cli.connection import Connection, connect
 from api.cli.order import Order
 from api.cli.progress_view import showing_progress
@@ -15,12 +17,13 @@ from api.cli.report_view import show_report, show_usage
 from api.cli.terminal import console, print_json, say
 from api.cli.traffic import save_traffic
 from api.errors import ServiceError
-from api.schemas import EndpointView, Submitted
+from api.schemas import EndpointView, Submitted, Upload
 from api.texts import read_text
 from deployer.installs import get_build
 from search_space.errors import BadInputError
 from store.settings import Settings
 from tuner.fleet import INSTALLED_ON_DEMAND, hardware_name
+from tuner.gates.evaluation import read_cases, rows_of, with_answers
 from tuner.report import Report
 from tuner.spec import TuneSpec
 from tuner.submission import check
@@ -51,6 +54,8 @@ def _check_and_read(order: Order, settings: Settings, scratch: Path) -> Path | N
     """Find all bad input before a service starts. Returns the traffic in the form that is uploaded."""
     if order.text:
         read_text(order.text, called=str(order.text))
+    if order.evaluation:
+        read_cases(with_answers(order.evaluation))
     check(order.spec, settings, trusted=True)
     return save_traffic(order, scratch)
 
@@ -70,11 +75,13 @@ def _follow(connection: Connection, submitted: Submitted) -> Report:
     try:
         verb = "Resuming" if submitted.resumed else "Started"
         say(f"{verb} run {submitted.run.id} of {submitted.name}, on the service at {connection.client.url}.")
+        if submitted.room.case not in ("spare", "no_worker"):
+            say(submitted.room.message)
         with showing_progress(console(stderr=True)) as show:
             for news in connection.client.follow(submitted.run.id):
                 show(news)
                 if connection.embedded:
-                    connection.embedded.check()
+                    connection.embedded.keeper.check()
     except KeyboardInterrupt:
         state = (
             "Stopping; finished trials are kept" if connection.embedded else "The run goes on in the service"
@@ -89,6 +96,7 @@ def _submit(connection: Connection, order: Order, traffic: Path | None) -> Submi
     uploads = {
         "traffic": client.upload("traffic", traffic) if traffic else None,
         "text": client.upload("texts", order.text) if order.text else None,
+        "evaluation": _upload_cases(client, order.evaluation) if order.evaluation else None,
     }
     spec = order.spec.model_copy(update=uploads)
     try:
@@ -98,6 +106,11 @@ def _submit(connection: Connection, order: Order, traffic: Path | None) -> Submi
             raise BadInputError(f"{error} (`trimtab tune --replace` cancels it)") from None
         say(f"Cancelling the unfinished run of {spec.name}, which had other options.")
         return client.submit(spec, replace=True)
+
+
+def _upload_cases(client: Client, paths: Sequence[Path]) -> str:
+    lines = (json.dumps(row) + "\n" for _, _, row in rows_of(with_answers(paths), None))
+    return Upload.model_validate(client.call("POST", "evaluations", content="".join(lines).encode())).id
 
 
 def _present(report: Report, endpoint: EndpointView, settings: Settings, as_json: bool) -> None:
@@ -124,6 +137,7 @@ def _serve_or_leave(connection: Connection, serve: bool) -> None:
     elif serve:
         with suppress(KeyboardInterrupt):
             say("Serving until Ctrl-C. Afterwards, `trimtab serve` brings the endpoint back.")
-            connection.embedded.check(wait_s=None)
+            connection.embedded.keep_tuned.set()
+            connection.embedded.keeper.check(wait_s=None)
     else:
         say("The endpoint stops with this command. `trimtab serve` brings it back.")

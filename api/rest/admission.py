@@ -7,11 +7,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from api.rest.problems import problem
 from api.texts import TEXT_LIMIT_MIB
 from deployer.access import refusal
+from tuner.gates.evaluation import LARGEST_MIB
 
 MIB = 2**20
 BODY_LIMIT = MIB
 PUSH_LIMIT = 32 * MIB
-UPLOAD_LIMITS = {"/api/v1/traffic": 2048 * MIB, "/api/v1/texts": TEXT_LIMIT_MIB * MIB}
+UPLOAD_LIMITS = {
+    "/api/v1/traffic": 2048 * MIB,
+    "/api/v1/texts": TEXT_LIMIT_MIB * MIB,
+    "/api/v1/evaluations": LARGEST_MIB * MIB,
+    "/api/v1/routes/records": 2 * PUSH_LIMIT,
+}
 
 
 class Admission:

@@ -8,17 +8,20 @@ from pydantic import ValidationError
 from sqlalchemy import select
 from sqlalchemy.orm import Session, aliased
 
-from api.rest.context import Asker, Given
+from api.rest.context import Asker, Context, Given
 from api.rest.paging import Paging
 from api.schemas import DeploymentView, EndpointView, HistoryView, Submitted
 from api.validation import explain
 from profiler.traffic.drift import Drift
 from search_space.errors import BadInputError
-from store.tables import Deployment, Endpoint, HistoryEntry, Run
+from store.tables import PENDING, WANTED, Deployment, Endpoint, HistoryEntry, Run
 from tuner import submission
 from tuner.allowances import shown_url
-from tuner.drift import endpoint_drift
 from tuner.errors import NotFoundError
+from tuner.fleet import Needs, online_offers, room_for
+from tuner.live.drift import look
+from tuner.live.retune import on_recent_traffic
+from tuner.live.watch import Watch
 from tuner.report import Progress
 from tuner.spec import TuneSpec
 from tuner.standing import progress
@@ -56,11 +59,16 @@ def submit_endpoint(
 ) -> Submitted:
     """Start a run, or resume the unfinished one that has the same spec."""
     accepted = submission.submit(context.db, context.settings, spec, caller, replace=replace, key=key)
-    view = get_endpoint(_known(spec.name, context), context, url)
+    return _submitted(spec.name, accepted, context, url)
+
+
+def _submitted(name: str, accepted: submission.Submission, context: Context, url: str) -> Submitted:
+    view = get_endpoint(_known(name, context), context, url)
     with context.db.read() as session:
         if (run := session.get(Run, accepted.run_id)) is None:
-            raise NotFoundError(f"{spec.name} has just been deleted.")
-    return Submitted(**dict(view) | {"run": progress(run)}, resumed=accepted.resumed)
+            raise NotFoundError(f"{name} has just been deleted.")
+        room = room_for(Needs.model_validate(run.needs), online_offers(session).values())
+    return Submitted(**dict(view) | {"run": progress(run)}, resumed=accepted.resumed, room=room)
 
 
 @router.get("")
@@ -103,12 +111,20 @@ def delete_endpoint(endpoint: Named, context: Given) -> None:
 
 @router.post("/{name}/runs", status_code=202)
 def start_run(
-    endpoint: Named, context: Given, url: GatewayUrl, caller: Asker, replace: Replace = False, key: Key = None
+    endpoint: Named,
+    context: Given,
+    url: GatewayUrl,
+    caller: Asker,
+    replace: Replace = False,
+    key: Key = None,
+    recent: Annotated[bool, Query(description="Tune on live traffic, if there is enough.")] = False,
 ) -> Submitted:
-    """Tune it again, by its stored spec."""
-    # That spec was checked when it was stored.
-    granted = submission.Caller(caller.actor, trusted=True)
-    return submit_endpoint(TuneSpec.model_validate(endpoint.spec), context, url, granted, replace, key)
+    """Tune it again, by its stored spec and at the model's latest revision."""
+    db, settings, spec = context.db, context.settings, TuneSpec.model_validate(endpoint.spec)
+    granted = submission.Caller(caller.actor, trusted=True)  # The spec was checked when it was stored.
+    run_spec = on_recent_traffic(db, settings, spec) if recent else None
+    accepted = submission.submit(db, settings, spec, granted, replace=replace, key=key, run_spec=run_spec)
+    return _submitted(spec.name, accepted, context, url)
 
 
 @router.get("/{name}/runs")
@@ -132,24 +148,29 @@ def list_history(endpoint: Named, context: Given, paging: Paging) -> list[Histor
 def get_drift(
     endpoint: Named,
     context: Given,
-    traffic: Annotated[str | None, Query(description="An upload to compare, in place of the pushes.")] = None,
+    traffic: Annotated[
+        str | None, Query(description="An upload to compare, in place of live traffic.")
+    ] = None,
 ) -> Drift:
-    """The last day's pushed traffic against what the endpoint was last tuned on."""
-    return endpoint_drift(context.db, context.settings, endpoint.name, traffic)
+    """Its latest traffic against what it was last tuned on."""
+    spec, usual = TuneSpec.model_validate(endpoint.spec), Watch.model_validate(endpoint.watch).usual
+    return look(context.db, context.settings, spec, usual, traffic).drift
 
 
 def deployment_view(row: Deployment) -> DeploymentView:
     own = {name: getattr(row, name) for name in ("id", "run_id", "state", "machine", "error", "live_at")}
-    return DeploymentView(**own, **row.configuration["serving"])
+    share = row.canary["share"] if row.canary and row.state == "canary" else None
+    return DeploymentView(**own, share=share, **row.configuration["serving"])
 
 
 def _views(session: Session, endpoints: Sequence[Endpoint], url: str) -> list[EndpointView]:
     names, other = [endpoint.name for endpoint in endpoints], aliased(Run)
     serving = select(Deployment).where(
-        Deployment.endpoint.in_(names), Deployment.state.in_(["live", "adopted"])
+        Deployment.endpoint.in_(names), Deployment.state.in_([*WANTED, "adopted"])
     )
     deployments = {
-        row.endpoint: deployment_view(row) for row in session.scalars(serving.order_by(Deployment.id))
+        (row.endpoint, row.state in PENDING): deployment_view(row)
+        for row in session.scalars(serving.order_by(Deployment.id))
     }
     latest = select(other.id).where(other.endpoint == Endpoint.name).order_by(other.id.desc()).limit(1)
     ids = session.scalars(
@@ -163,7 +184,10 @@ def _views(session: Session, endpoints: Sequence[Endpoint], url: str) -> list[En
             spec=TuneSpec.model_validate(
                 endpoint.spec | {"webhooks": list(map(shown_url, endpoint.spec.get("webhooks", ())))}
             ),
-            deployment=deployments.get(endpoint.name),
+            deployment=deployments.get((endpoint.name, False)),
+            successor=deployments.get((endpoint.name, True)),
+            drift=endpoint.watch.get("drift"),
+            next_run_at=endpoint.next_run_at,
             run=runs.get(endpoint.name),
         )
         for endpoint in endpoints

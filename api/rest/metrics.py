@@ -18,7 +18,7 @@ from store.tables import Delivery, Deployment, Endpoint, Job, Run
 from tuner.fleet import online_offers
 
 _METHODS = ("GET", "POST", "PATCH", "DELETE")
-_POLLED = ("/healthz", "/metrics", "/routes", "/routes/ack")
+_POLLED = ("/healthz", "/metrics", "/routes", "/routes/ack", "/routes/records")
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ router = APIRouter(prefix="/endpoints/{name}", tags=["rollout"])
 
 @router.post("/promote", status_code=202)
 def promote(endpoint: Named, context: Given, caller: Asker, body: Promotion | None = None) -> DeploymentView:
-    """Approve the latest run's recommendation. It takes over once its engine is ready."""
+    """Approve the latest run's recommendation. It takes over once its canary has passed."""
     body = body or Promotion()
     new = rollout.promote(
         context.db, endpoint.name, actor=caller.actor, reason=body.reason, run_id=body.run, adopt=False
@@ -39,7 +39,7 @@ def adopt(endpoint: Named, context: Given, caller: Asker, body: Promotion | None
 
 @router.post("/rollback", status_code=202)
 def roll_back(endpoint: Named, context: Given, caller: Asker, body: Reason | None = None) -> DeploymentView:
-    """Go back to what served before. It takes over once its engine is ready."""
+    """End a canary, or go back to what served before. Answers with what is to serve."""
     return deployment_view(
         rollout.roll_back(context.db, endpoint.name, actor=caller.actor, reason=(body or Reason()).reason)
     )

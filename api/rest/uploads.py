@@ -14,6 +14,8 @@ from profiler.traffic.profile import Profile
 from profiler.traffic.reading import read_traffic
 from store.blobs import put_blob
 from tuner import uploads
+from tuner.gates.cases import CASES
+from tuner.gates.evaluation import read_cases
 
 FILE_BODY: dict[str, Any] = {
     "requestBody": {
@@ -77,3 +79,16 @@ def upload_text(body: Body, context: Given) -> Upload:
 @router.delete("/texts/{text_id}", status_code=204)
 def delete_text(text_id: str, context: Given) -> None:
     uploads.delete_upload(context.db, text_id)
+
+
+@router.post("/evaluations", status_code=201, openapi_extra=FILE_BODY)
+def upload_evaluation(body: Body, context: Given) -> Upload:
+    """Cases for the task gate. Of BFCL, send the questions and their answers as one body."""
+    cases = CASES.dump_json(read_cases([body], "the upload"))
+    with context.db.write() as session:
+        return Upload(id=put_blob(session, cases))
+
+
+@router.delete("/evaluations/{evaluation_id}", status_code=204)
+def delete_evaluation(evaluation_id: str, context: Given) -> None:
+    uploads.delete_upload(context.db, evaluation_id)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -29,7 +30,9 @@ from store.schema import SchemaTooNewError
 from store.settings import Settings
 from tuner.cleanup import tidy_database, tidy_machine
 from tuner.dispatch import Dispatcher
-from tuner.drift import announce_drift
+from tuner.live.canary import tend_canaries, watch_promotions
+from tuner.live.schedule import fire_due
+from tuner.live.watch import watch_endpoints
 from tuner.placement import place_deployments
 from tuner.tasks import wake
 from tuner.uploads import SCRATCH_PREFIX
@@ -45,6 +48,8 @@ class Service:
     port: int
     gateway_port: int
     keeper: Keeper
+    keep_tuned: threading.Event
+    """Until it is set, no run starts by itself: a service that was started for one command soon ends."""
 
     @property
     def url(self) -> str:
@@ -91,7 +96,8 @@ def run_service(
         stack.enter_context(logging_to(home.logs / "api.log"))
         db = stack.enter_context(migrated(settings))
         stack.enter_context(answering(Context(settings, db, gateway_port, token), listener))
-        for step, every_s in _sweeps(db, settings) if children else ():
+        keep_tuned = threading.Event()
+        for step, every_s in _sweeps(db, settings, keep_tuned) if children else ():
             stack.enter_context(sweeping(step, every_s))
 
         gateway_flags = (f"--host={host}", f"--port={gateway_port}", f"--api={local_url(host, port)}")
@@ -110,7 +116,7 @@ def run_service(
                 Address(url=service.url, gateway_url=service.gateway_url, pid=os.getpid(), children=pids)
             )
 
-        service = Service(host, port, gateway_port, Keeper(kept, publish))
+        service = Service(host, port, gateway_port, Keeper(kept, publish), keep_tuned)
         with service.keeper:
             yield service
 
@@ -135,13 +141,18 @@ def run_worker(settings: Settings) -> Iterator[Keeper]:
         yield keeper
 
 
-def _sweeps(db: Database, settings: Settings) -> list[tuple[Callable[[], object], float]]:
+def _sweeps(
+    db: Database, settings: Settings, keep_tuned: threading.Event
+) -> list[tuple[Callable[[], object], float]]:
     """Each with its period. They run apart, so that a broker or a webhook that hangs holds up no other."""
     return [
         (Dispatcher(db, partial(wake, settings)).sweep, 1.0),
         (partial(place_deployments, db), 1.0),
         (partial(deliver_due, db, settings), 2.0),
-        (partial(announce_drift, db, settings), 900.0),
+        (partial(tend_canaries, db, settings), 1.0),
+        (partial(watch_promotions, db), 5.0),
+        (lambda: fire_due(db, settings) if keep_tuned.is_set() else None, 5.0),
+        (lambda: watch_endpoints(db, settings) if keep_tuned.is_set() else None, 5.0),
         (partial(tidy_database, db, settings), 3600.0),
         (partial(tidy_machine, db, settings), 3600.0),
     ]

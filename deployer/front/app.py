@@ -12,7 +12,8 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from deployer.front.balancer import Balancer, session_of
-from deployer.gateway.app import MAX_BODY_BYTES, admit, json_object, shape_errors
+from deployer.gateway.app import MAX_BODY_BYTES, admit, shape_errors
+from deployer.gateway.completions import SESSION_HEADER, json_object
 from deployer.gateway.errors import GatewayError
 from deployer.gateway.proxy import Proxy
 from search_space.engines.base import Role
@@ -65,7 +66,7 @@ class Front:
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         body = json_object(raw := await request.read())
-        session = session_of(request.headers.get("X-Session-Id"), body)
+        session = session_of(request.headers.get(SESSION_HEADER), body)
         with self._decoding.choose(session) as copy:
             decoder = self._decoders[copy]
             if not self._prefillers:

@@ -1,5 +1,6 @@
 """Which copy gets a request: the one that has its session, unless that is far busier than another."""
 
+import hashlib
 import json
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -37,12 +38,15 @@ class Balancer:
 
 
 def session_of(header: str | None, body: dict[str, Any]) -> int:
+    """A number below 2**64 that is the same in every process."""
+    digest = hashlib.blake2b((header or _opening(body)).encode(errors="replace"), digest_size=8)
+    return int.from_bytes(digest.digest())
+
+
+def _opening(body: dict[str, Any]) -> str:
     """Every turn of a conversation begins as its first did: with all up to the user's first message."""
-    if header:
-        return hash(header)
     messages = body.get("messages")
     if not isinstance(messages, list):
-        return hash(str(body.get("prompt"))[:_PROMPT_CHARACTERS])
+        return str(body.get("prompt"))[:_PROMPT_CHARACTERS]
     first = next((n for n, m in enumerate(messages) if isinstance(m, dict) and m.get("role") == "user"), 0)
-    opening = json.dumps(messages[first : first + 1])[:_PROMPT_CHARACTERS]
-    return hash((json.dumps(messages[:first]), opening))
+    return json.dumps(messages[:first]) + json.dumps(messages[first : first + 1])[:_PROMPT_CHARACTERS]

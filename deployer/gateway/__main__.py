@@ -12,8 +12,10 @@ from platformdirs import user_data_path
 from deployer.access import require_key_for
 from deployer.gateway.app import MAX_BODY_BYTES, create_app
 from deployer.gateway.follower import RouteFollower
+from deployer.gateway.recorder import Recorder
 from deployer.gateway.router import Router
 from deployer.logs import log_to
+from profiler.replay.client import allow_many_sockets
 from search_space.errors import BadInputError
 
 SHUTDOWN_GRACE_S = 3.0
@@ -30,7 +32,7 @@ def argument_parser() -> argparse.ArgumentParser:
         "--home",
         type=Path,
         default=os.environ.get("TRIMTAB_HOME") or user_data_path("trimtab"),
-        help="where the copy of the route table is kept",
+        help="where the copy of the route table and the spool of records are kept",
     )
     parser.add_argument("--max-body-bytes", type=int, default=MAX_BODY_BYTES)
     return parser
@@ -41,15 +43,17 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     log_to(logging.StreamHandler())
     key = os.environ.get("TRIMTAB_GATEWAY_KEY")
-    router = Router()
+    router, recorder = Router(), Recorder(options.home.expanduser() / "spool")
+    allow_many_sockets()
     follower = RouteFollower(
         router,
         name=f"{socket.gethostname()}:{options.port}",
         api=options.api,
         api_key=os.environ.get("TRIMTAB_API_KEY"),
         copy=options.home.expanduser() / "routes.json",
+        recorder=recorder,
     )
-    app = create_app(router, key=key, max_body_bytes=options.max_body_bytes)
+    app = create_app(router, key=key, recorder=recorder, max_body_bytes=options.max_body_bytes)
     app.cleanup_ctx.append(follower.running)
     try:
         require_key_for(options.host, key, "TRIMTAB_GATEWAY_KEY")

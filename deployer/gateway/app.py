@@ -1,33 +1,29 @@
 """The gateway's routes."""
 
-import json
-from typing import Any
-
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from deployer.access import refusal
+from deployer.gateway.completions import Completions
 from deployer.gateway.errors import GatewayError
 from deployer.gateway.proxy import Proxy
+from deployer.gateway.recorder import Recorder
 from deployer.gateway.router import Router
 
 MAX_BODY_BYTES = 64 * 1024 * 1024  # Room for a few images.
 
 
-def create_app(router: Router, *, key: str | None, max_body_bytes: int = MAX_BODY_BYTES) -> web.Application:
+def create_app(
+    router: Router, *, key: str | None, recorder: Recorder | None = None, max_body_bytes: int = MAX_BODY_BYTES
+) -> web.Application:
     proxy = Proxy()
-
-    async def complete(request: web.Request) -> web.StreamResponse:
-        body = await request.read()
-        if fallback := router.table.fallbacks.get(endpoint := _endpoint_of(body)):
-            return await proxy.forward(request, body, fallback)
-        with router.route(endpoint) as route:
-            return await proxy.forward(request, body, route.url, key if route.is_relayed else None)
+    complete = Completions(router, proxy, recorder, key).handle
 
     async def models(_: web.Request) -> web.Response:
         data = [
-            {"id": route.endpoint, "object": "model", "created": int(route.live_at), "owned_by": "trimtab"}
+            {"id": name, "object": "model", "created": int(route.live_at), "owned_by": "trimtab"}
             for route in router.table.routes
+            for name in (route.endpoint, *(f"{route.endpoint}:{adapter}" for adapter in route.adapters))
         ]
         return web.json_response({"object": "list", "data": data})
 
@@ -40,27 +36,12 @@ def create_app(router: Router, *, key: str | None, max_body_bytes: int = MAX_BOD
         # A client's disconnect then cancels its upstream request, also before the engine's headers.
         handler_args={"handler_cancellation": True},
     )
-    app.cleanup_ctx.append(proxy.running)
+    app.cleanup_ctx.extend([proxy.running, recorder.running] if recorder else [proxy.running])
     app.router.add_post("/v1/chat/completions", complete)
     app.router.add_post("/v1/completions", complete)
     app.router.add_get("/v1/models", models)
     app.router.add_get("/healthz", health)
     return app
-
-
-def json_object(body: bytes) -> dict[str, Any]:
-    try:
-        document = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise GatewayError(400, "invalid_json", f"The body is not JSON: {error}") from error
-    return document if isinstance(document, dict) else {}
-
-
-def _endpoint_of(body: bytes) -> str:
-    """`chat:legal` is the adapter `legal` of the endpoint `chat`."""
-    if not isinstance(model := json_object(body).get("model"), str):
-        raise GatewayError(400, "missing_model", 'The body needs "model": the name of an endpoint.')
-    return model.partition(":")[0]
 
 
 @web.middleware

@@ -2,7 +2,11 @@
 
 from aiohttp import web
 
-HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "2"}}
+HEADERS_BY_STATUS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "2"},
+}
 
 
 class GatewayError(Exception):
@@ -17,3 +21,7 @@ class GatewayError(Exception):
         return web.json_response(
             {"error": error}, status=self.status, headers=HEADERS_BY_STATUS.get(self.status)
         )
+
+
+class UnansweredError(GatewayError):
+    """Nothing of the request was answered, so another engine may have it."""

@@ -1,7 +1,8 @@
-"""Keeping the gateway's routes in step with the API's, and on disk for when the API is down."""
+"""The gateway's talk with the API: routes come, and are kept on disk for when it is down; records go."""
 
 import asyncio
 import contextlib
+import io
 import logging
 import os
 import time
@@ -11,11 +12,13 @@ from pathlib import Path
 import aiohttp
 from pydantic import ValidationError
 
+from deployer.gateway.recorder import Recorder
 from deployer.gateway.router import Router
-from deployer.routes import Acknowledgement, RouteTable
+from deployer.routes import HASH_KEY_HEADER, Acknowledgement, RouteTable
 
 POLL_S = 1.0
 HEARTBEAT_S = 15.0
+_NEVER_ACCEPTED = (400, 413, 422)
 API_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 logger = logging.getLogger(__name__)
@@ -23,9 +26,17 @@ logger = logging.getLogger(__name__)
 
 class RouteFollower:
     def __init__(
-        self, router: Router, *, name: str, api: str, api_key: str | None, copy: Path, poll_s: float = POLL_S
+        self,
+        router: Router,
+        *,
+        name: str,
+        api: str,
+        api_key: str | None,
+        copy: Path,
+        recorder: Recorder | None = None,
+        poll_s: float = POLL_S,
     ) -> None:
-        self._router = router
+        self._router, self._recorder = router, recorder
         self._name = name
         self._url = f"{api.rstrip('/')}/api/v1/routes"
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -52,6 +63,7 @@ class RouteFollower:
             while True:
                 try:
                     await self._synchronise(api)
+                    await self._deliver(api)
                     last_problem = None
                 except (aiohttp.ClientError, OSError, ValidationError) as error:
                     # Not its repr, which shows the request's headers and with them the key.
@@ -64,6 +76,8 @@ class RouteFollower:
     async def _synchronise(self, api: aiohttp.ClientSession) -> None:
         async with api.get(self._url) as response:
             table = RouteTable.model_validate_json(await response.read())
+        if self._recorder and not self._recorder.key:
+            self._recorder.key = response.headers.get(HASH_KEY_HEADER, "").encode()
         # Even a lower version: the database is the truth, also once it is restored from a backup.
         self._router.adopt(table)
         if table != self._saved:
@@ -74,6 +88,22 @@ class RouteFollower:
         if ack != self._acknowledged or time.monotonic() - self._acknowledged_at > HEARTBEAT_S:
             async with api.post(f"{self._url}/ack", json=ack.model_dump()):
                 self._acknowledged, self._acknowledged_at = ack, time.monotonic()
+
+    async def _deliver(self, api: aiohttp.ClientSession) -> None:
+        """The oldest first, and for no longer than a poll's time, so that a backlog delays no new route."""
+        until = time.monotonic() + self._poll_s
+        for path in sorted(self._recorder.spool.glob("*.json")) if self._recorder else ():
+            batch, kind = await asyncio.to_thread(path.read_bytes), {"Content-Type": "application/json"}
+            try:
+                async with api.post(f"{self._url}/records", data=io.BytesIO(batch), headers=kind):
+                    pass
+            except aiohttp.ClientResponseError as error:
+                if error.status not in _NEVER_ACCEPTED:
+                    raise
+                logger.warning("the API refused the records %s with status %d", path.stem, error.status)
+            path.unlink(missing_ok=True)
+            if time.monotonic() > until:
+                return
 
     def _load_copy(self) -> None:
         try:

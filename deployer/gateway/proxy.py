@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator, Mapping
 import aiohttp
 from aiohttp import web
 
-from deployer.gateway.errors import GatewayError
+from deployer.gateway.errors import GatewayError, UnansweredError
+from deployer.gateway.passage import Passage
 
 HOP_BY_HOP = frozenset(["connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"])
 # These were addressed to the gateway, or describe the body as it was before aiohttp decoded it.
@@ -34,7 +35,12 @@ class Proxy:
             yield
 
     async def forward(
-        self, request: web.Request, body: bytes, url: str, key: str | None = None
+        self,
+        request: web.Request,
+        body: bytes,
+        url: str,
+        key: str | None = None,
+        passage: Passage | None = None,
     ) -> web.StreamResponse:
         headers = _without(request.headers, NOT_FOR_ENGINE) + (
             [("Authorization", f"Bearer {key}")] if key else []
@@ -43,10 +49,11 @@ class Proxy:
             answer = await self._send(url + request.path, body, headers)
         except aiohttp.ClientError as error:
             logger.warning("no answer from the engine at %s: %s", url, error)
-            raise GatewayError(502, "engine_unreachable", "The endpoint's engine did not answer.") from error
+            kind = GatewayError if _answer_had_begun(error) else UnansweredError
+            raise kind(502, "engine_unreachable", "The endpoint's engine did not answer.") from error
         # Leaving this block early closes the connection, which tells the engine to stop generating.
         async with answer:
-            return await _relay(answer, request)
+            return await _relay(answer, request, passage or Passage())
 
     async def _send(self, url: str, body: bytes, headers: list[tuple[str, str]]) -> aiohttp.ClientResponse:
         try:
@@ -58,14 +65,21 @@ class Proxy:
         return await self._unpooled.post(url, data=body, headers=headers, allow_redirects=False)
 
 
-async def _relay(answer: aiohttp.ClientResponse, request: web.Request) -> web.StreamResponse:
+async def _relay(
+    answer: aiohttp.ClientResponse, request: web.Request, passage: Passage
+) -> web.StreamResponse:
     response = web.StreamResponse(status=answer.status, headers=_without(answer.headers, HOP_BY_HOP))
     response.headers["X-Accel-Buffering"] = "no"
+    passage.status, passage.streamed = answer.status, answer.content_type == "text/event-stream"
     try:
         await response.prepare(request)
         async for chunk in answer.content.iter_any():
             await response.write(chunk)
+            passage.see(chunk)
+        passage.end()
     except (aiohttp.ClientError, ConnectionError):
+        if request.transport and not request.transport.is_closing():
+            passage.status = 502
         # One side broke off. An orderly end would pass half an answer off as a whole one.
         if request.transport:
             request.transport.close()
@@ -82,7 +96,9 @@ def _client(*, force_close: bool) -> aiohttp.ClientSession:
     )
 
 
-def _answer_had_begun(error: aiohttp.ClientConnectionError) -> bool:
+def _answer_had_begun(error: aiohttp.ClientError) -> bool:
+    if not isinstance(error, aiohttp.ClientConnectionError):
+        return True
     # In place of a text, aiohttp attaches as much of the response's head as it had parsed.
     return isinstance(error, aiohttp.ServerDisconnectedError) and not isinstance(error.message, str)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from deployer.gateway.errors import GatewayError
-from deployer.routes import Acknowledgement, Route, RouteTable
+from deployer.routes import Acknowledgement, Route, RouteTable, Upstream
 
 
 class Router:
@@ -19,22 +19,24 @@ class Router:
         self.table = table
         self._by_endpoint = {route.endpoint: route for route in table.routes}
 
-    @contextmanager
-    def route(self, endpoint: str) -> Iterator[Route]:
-        """The endpoint's engine, which counts as in use until the block ends."""
-        route = self._by_endpoint.get(endpoint)
-        if route is None:
+    def route(self, endpoint: str) -> Route:
+        if (route := self._by_endpoint.get(endpoint)) is None:
             raise self._no_route(endpoint)
-        self._in_flight[route.deployment_id] += 1
+        return route
+
+    @contextmanager
+    def using(self, upstream: Upstream) -> Iterator[None]:
+        """Enter it before awaiting anything, or the engine may have been stopped."""
+        self._in_flight[upstream.deployment_id] += 1
         try:
-            yield route
+            yield
         finally:
-            self._in_flight[route.deployment_id] -= 1
-            if not self._in_flight[route.deployment_id]:
-                del self._in_flight[route.deployment_id]
+            self._in_flight[upstream.deployment_id] -= 1
+            if not self._in_flight[upstream.deployment_id]:
+                del self._in_flight[upstream.deployment_id]
 
     def acknowledgement(self, gateway: str) -> Acknowledgement:
-        routed = {route.deployment_id: route.url for route in self.table.routes}
+        routed = {own.deployment_id: own.url for r in self.table.routes for own in (r, r.canary) if own}
         finishing = sorted(self._in_flight.keys() - routed.keys())
         return Acknowledgement(
             gateway=gateway, version=self.table.version, routed=routed, finishing=finishing

@@ -33,7 +33,7 @@ _OPTIONS = {
     "LLAMA_OPENSSL": "OFF",
 }
 _PROGRAMS = ("llama-server", "llama-quantize")
-_PROGRESS = r"^\[ *(\d+)(?:/(\d+)|%)\]"
+PROGRESS = r"^\[ *(\d+)(?:/(\d+)|%)\]"
 
 
 def find_compiled(cache: Path, target: Target) -> Build | None:
@@ -72,10 +72,10 @@ def _compile(folder: Path, cache: Path, target: Target, report: Report) -> None:
     env = {**os.environ, "GIT_CEILING_DIRECTORIES": str(source.parent)}
     build = [tools.cmake, "--build", str(folder), "--parallel", str(parallel_jobs()), "--target", *_PROGRAMS]
     try:
-        configure = _configure_command(tools, source, folder, target)
+        configure = configure_command(tools, source, folder, target, {})
         run_tool("configuring llama-server", configure, log=log, report=report, env=env)
         env["NINJA_STATUS"] = "[%f/%t] "
-        run_tool("compiling llama-server", build, log=log, report=report, progress=_PROGRESS, env=env)
+        run_tool("compiling llama-server", build, log=log, report=report, progress=PROGRESS, env=env)
         record_probe(folder)
     except SetupError as error:
         # CMake remembers the compilers it found, which would defeat the user's repair.
@@ -88,8 +88,10 @@ def _compile(folder: Path, cache: Path, target: Target, report: Report) -> None:
             shutil.rmtree(entry)
 
 
-def _configure_command(tools: BuildTools, source: Path, folder: Path, target: Target) -> list[str]:
-    options = cmake_options(target) | {"CMAKE_MAKE_PROGRAM": tools.program}
+def configure_command(
+    tools: BuildTools, source: Path, folder: Path, target: Target, changes: dict[str, str]
+) -> list[str]:
+    options = cmake_options(target) | changes | {"CMAKE_MAKE_PROGRAM": tools.program}
     if target.accelerator == "cuda" and (nvcc := find_nvcc()):
         options["CMAKE_CUDA_COMPILER"] = nvcc
     definitions = [f"-D{name}={value}" for name, value in options.items()]

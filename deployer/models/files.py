@@ -35,7 +35,9 @@ class ModelFiles:
         key = cache_key(LLAMA_COMMIT, pinned.stock.files[0].name)
         self._made = pinned.folder(settings.cache) / f"made-{key}"
         stock = self._stock_parts(report)
-        summary = ensure_file(self._made / "summary.json", partial(self._summarize, stock, report), report)
+        # Named by its fields, so that a version of Trimtab which knows more of a model reads it again.
+        kept = self._made / f"summary-{cache_key(*ModelFacts.model_fields)}.json"
+        summary = ensure_file(kept, partial(self._summarize, stock, report), report)
         self._summary = Summary.model_validate_json(summary.read_bytes())
         self._stock_format = self._summary.facts.stock_weights
         self._stock_bytes = sum(part.stat().st_size for part in stock)

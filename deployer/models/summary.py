@@ -55,6 +55,11 @@ def summarize(header: Header, label: str) -> Summary:
         kv_latent=number("attention.kv_lora_rank")
         and number("attention.kv_lora_rank") + number("rope.dimension_count"),
         experts=number("expert_count"),
+        hidden_size=number("embedding_length"),
+        dense_size=number("feed_forward_length"),
+        expert_size=number("expert_count")
+        and (number("expert_feed_forward_length") or number("feed_forward_length")),
+        expert_layers=number("expert_count") and number("block_count") - number("leading_dense_block_count"),
         active_experts=number("expert_used_count"),
         expert_share=sum(tensor.elements for tensor in header.tensors if "_exps" in tensor.name) / parameters,
         stock_weights=_format_of(header),

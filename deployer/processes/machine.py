@@ -1,5 +1,6 @@
 """What all homes on a machine compete for: ports and devices."""
 
+import os
 import socket
 from pathlib import Path
 from urllib.parse import quote
@@ -7,7 +8,7 @@ from urllib.parse import quote
 from filelock import BaseFileLock, FileLock
 
 # Not TMPDIR, which differs between users and shells that share the same devices.
-LOCK_FOLDER = Path("/tmp")
+LOCK_FOLDER = Path(os.environ.get("TRIMTAB_LOCKS") or "/tmp")
 
 
 def free_port() -> int:

@@ -53,6 +53,11 @@ async def wait_until_ready(
             await asyncio.sleep(min(1.0, POLL_S + (now - started) / 100))
 
 
+async def is_healthy(url: str) -> bool:
+    async with aiohttp.ClientSession(timeout=PROBE_TIMEOUT) as client:
+        return await _answers(client, url)
+
+
 async def _answers(client: aiohttp.ClientSession, url: str) -> bool:
     try:
         async with client.get(url) as response:

@@ -5,12 +5,17 @@ import contextlib
 import logging
 import socket
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from deployer.launch import Launch
 from deployer.processes import GuardedProcess, StartupError
+from deployer.processes.readiness import is_healthy
 from store.tables import Document
+
+HEALTH_EVERY_S = 10.0
+MISSES_OF_A_HANG = 6
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +37,7 @@ class ServingEngine:
         self.url: str | None = None
         """Set once it is ready."""
         self._log = log
-        self._start_failure: str | None = None
+        self._failure: str | None = None
         self._process: GuardedProcess | None = None
         self._stopped = False
         self._spawning = threading.Lock()
@@ -43,7 +48,7 @@ class ServingEngine:
         """Why it could not start or no longer runs, in the engine's own words."""
         if self.url and self._process and (status := self._process.poll()) is not None:
             return f"the engine ended with status {status}\n{self._process.log_tail()}"
-        return self._start_failure
+        return self._failure
 
     def stop(self) -> None:
         with self._spawning:
@@ -53,17 +58,19 @@ class ServingEngine:
 
     def _start(self, recipe: Document, prepare: Prepare, on_settled: Callable[[], None]) -> None:
         try:
-            self.url = self._launch(recipe, prepare)
+            self.url, health_url = self._launch(recipe, prepare)
+            on_settled()
+            self._watch(health_url)
         except _Stopped:
             return
         except StartupError as error:
-            self._start_failure = f"{error}\n{error.log}"
+            self._failure = f"{error}\n{error.log}"
         except Exception as error:
             logger.exception("cannot prepare %s", self._log.stem)
-            self._start_failure = str(error) or type(error).__name__
+            self._failure = str(error) or type(error).__name__
         on_settled()
 
-    def _launch(self, recipe: Document, prepare: Prepare) -> str:
+    def _launch(self, recipe: Document, prepare: Prepare) -> tuple[str, str]:
         # The port is held while preparing, or another engine could take it and answer in this one's place.
         with socket.socket() as reservation:
             reservation.bind(("127.0.0.1", 0))
@@ -77,7 +84,17 @@ class ServingEngine:
             self._process = launch.start(self._log)
         url = launch.url(port)
         asyncio.run(launch.ready(self._process, url))
-        return url
+        return url, url + launch.ready_path
+
+    def _watch(self, health_url: str) -> None:
+        misses = 0
+        while misses < MISSES_OF_A_HANG:
+            time.sleep(HEALTH_EVERY_S)
+            if self._stopped:
+                return
+            answers = asyncio.run(is_healthy(health_url))
+            misses = 0 if answers else misses + 1
+        self._failure = f"the engine hangs: it failed {misses} health checks in a row"
 
     def _report(self, progress: str) -> None:
         if self._stopped:

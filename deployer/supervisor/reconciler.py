@@ -9,9 +9,11 @@ from pathlib import Path
 
 from sqlalchemy import select
 
+from deployer import transitions
 from deployer.routing import is_drained, route_table
-from deployer.supervisor import transitions
 from deployer.supervisor.engine import Prepare, ServingEngine
+from deployer.tenants import footprint, has_room, no_room, occupancy_of, pause, tenants_of
+from search_space.hardware import detect_device
 from store.database import Database
 from store.tables import Deployment
 
@@ -19,6 +21,7 @@ DRAIN_LIMIT_S = 600.0
 FIRST_BACKOFF_S = 1.0
 LONGEST_BACKOFF_S = 60.0
 STABLE_AFTER_S = 300.0
+PAUSE_S = 15.0
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +74,13 @@ class Reconciler:
         self._wake = wake
         self._clock = clock
         self._slots: dict[str, Slot] = {}
-        self._steps = {"starting": self._bring_up, "live": self._keep_up, "draining": self._drain}
+        self._steps = {
+            "starting": self._bring_up,
+            "canary": self._keep_up,
+            "live": self._keep_up,
+            "draining": self._retire,
+        }
+        self._device = detect_device()
 
     def step(self) -> None:
         wanted = select(Deployment).where(
@@ -94,44 +103,77 @@ class Reconciler:
             self._slots.clear()
 
     def _bring_up(self, row: Deployment, slot: Slot) -> None:
+        may_start = self._make_room(row)
         if slot.engine is None:
-            slot.engine = self._start(row)
+            slot.engine = self._start(row) if may_start else None
         elif failure := slot.engine.failure():
             logger.error("%s: deployment %s failed: %s", row.endpoint, row.id, failure)
             slot.engine.stop()
             transitions.fail(self._db, row, failure)
         elif slot.engine.url:
             logger.info("%s: deployment %s is ready", row.endpoint, row.id)
-            transitions.go_live(self._db, row, slot.engine.url)
+            transitions.become_ready(self._db, row, slot.engine.url)
             slot.up_since = self._clock()
 
+    def _make_room(self, row: Deployment) -> bool:
+        """Where it cannot run beside its predecessor, that stops first.
+
+        What Trimtab changes by itself waits for the maintenance window. A rollback and a user's word do not.
+        """
+        with self._db.read() as session:
+            others = [own for own in tenants_of(session, self._device) if own.deployment_id != row.id]
+        predecessors = [own for own in others if own.endpoint == row.endpoint]
+        if not predecessors or has_room(others, occupancy_of(row)):
+            return True
+        can_wait = row.cause.get("actor") == "trimtab" and row.cause.get("action") != "rolled_back"
+        if can_wait and not row.device and (reason := no_room(predecessors, 1.0, time.time())):
+            if row.error != reason:
+                transitions.change(self._db, row, error=reason)
+            return False
+        with self._db.write() as session:
+            pause(session, [own.deployment_id for own in predecessors], PAUSE_S)
+        return not any(own.url for own in predecessors)
+
     def _keep_up(self, row: Deployment, slot: Slot) -> None:
+        if (row.paused_until or 0) > time.time():
+            if self._is_drained(row, slot):
+                slot.stop()
+                if row.url:
+                    transitions.change(self._db, row, url=None, error="paused, to make room on its device")
+            return
         slot.drain = None
         if slot.engine is None:
             if row.url:
-                transitions.mark_down(self._db, row, row.error)  # Left by a supervisor that was killed.
+                transitions.change(self._db, row, url=None)  # Left by a supervisor that was killed.
             if self._clock() >= slot.restart_at:
                 slot.engine = self._start(row)
         elif failure := slot.engine.failure():
             logger.error("%s: deployment %s is down: %s", row.endpoint, row.id, failure)
-            transitions.mark_down(self._db, row, failure)
+            if row.state == "canary":
+                transitions.fail(self._db, row, failure)
+            else:
+                transitions.change(self._db, row, url=None, error=failure, crashes=row.crashes + 1)
             slot.stop()
             slot.back_off(self._clock())
         elif slot.engine.url and slot.engine.url != row.url:
-            transitions.mark_up(self._db, row, slot.engine.url)
+            transitions.change(self._db, row, url=slot.engine.url, error=None)
             slot.up_since = self._clock()
 
-    def _drain(self, row: Deployment, slot: Slot) -> None:
-        if slot.engine and slot.engine.url and not slot.engine.failure():
-            slot.drain = slot.drain or Drain(route_table(self._db).version, self._clock() + DRAIN_LIMIT_S)
-            drained = is_drained(self._db, row.id, since_version=slot.drain.table_version)
-            if not drained and self._clock() < slot.drain.deadline:
-                return
-        logger.info("%s: retiring deployment %s", row.endpoint, row.id)
-        slot.stop()
-        transitions.retire(self._db, row)
+    def _retire(self, row: Deployment, slot: Slot) -> None:
+        if self._is_drained(row, slot):
+            logger.info("%s: retiring deployment %s", row.endpoint, row.id)
+            slot.stop()
+            transitions.retire(self._db, row)
+
+    def _is_drained(self, row: Deployment, slot: Slot) -> bool:
+        if not (row.url and slot.engine and slot.engine.url) or slot.engine.failure():
+            return True
+        slot.drain = slot.drain or Drain(route_table(self._db).version, self._clock() + DRAIN_LIMIT_S)
+        is_done = is_drained(self._db, row.id, since_version=slot.drain.table_version)
+        return is_done or self._clock() >= slot.drain.deadline
 
     def _start(self, row: Deployment) -> ServingEngine:
+        transitions.change(self._db, row, device=footprint(self._device))
         logger.info("%s: starting deployment %s", row.endpoint, row.id)
         return ServingEngine(
             row.recipe, self._prepare, log=self._logs / f"{row.id}.log", on_settled=self._wake

@@ -19,7 +19,8 @@ def upgrade() -> None:
         "endpoints",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("spec", sa.JSON(none_as_null=True), nullable=False),
-        sa.Column("drift_told", sa.Text(), nullable=True),
+        sa.Column("watch", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("next_run_at", sa.Double(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_endpoints")),
     )
@@ -107,6 +108,8 @@ def upgrade() -> None:
         sa.Column("endpoint", sa.Text(), nullable=False),
         sa.Column("spec", sa.JSON(none_as_null=True), nullable=False),
         sa.Column("pinned_model", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("cause", sa.Text(), nullable=False),
+        sa.Column("profile", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("phase", sa.Text(), nullable=False),
         sa.Column("activity", sa.Text(), nullable=False),
         sa.Column("needs", sa.JSON(none_as_null=True), nullable=False),
@@ -129,6 +132,25 @@ def upgrade() -> None:
     with op.batch_alter_table("runs", schema=None) as batch_op:
         batch_op.create_index(batch_op.f("ix_runs_endpoint"), ["endpoint", "id"], unique=False)
         batch_op.create_index(batch_op.f("ix_runs_phase"), ["phase"], unique=False)
+
+    op.create_table(
+        "served",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("endpoint", sa.Text(), nullable=False),
+        sa.Column("first_at", sa.Double(), nullable=False),
+        sa.Column("count", sa.Integer(), nullable=False),
+        sa.Column("outcomes", sa.LargeBinary(), nullable=False),
+        sa.Column("requests", sa.LargeBinary(), nullable=False),
+        sa.Column("has_text", sa.Boolean(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["endpoint"], ["endpoints.name"], name=op.f("fk_served_endpoint"), ondelete="CASCADE"
+        ),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_served")),
+    )
+    with op.batch_alter_table("served", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_served_created_at"), ["created_at"], unique=False)
+        batch_op.create_index(batch_op.f("ix_served_endpoint"), ["endpoint", "first_at"], unique=False)
 
     op.create_table(
         "traffic",
@@ -172,7 +194,12 @@ def upgrade() -> None:
         sa.Column("url", sa.Text(), nullable=True),
         sa.Column("error", sa.Text(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("device", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("canary", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("paused_until", sa.Double(), nullable=True),
+        sa.Column("crashes", sa.Integer(), nullable=False),
         sa.Column("live_at", sa.Double(), nullable=True),
+        sa.Column("rolled_back_at", sa.Double(), nullable=True),
         sa.Column("retired_at", sa.Double(), nullable=True),
         sa.ForeignKeyConstraint(
             ["endpoint"], ["endpoints.name"], name=op.f("fk_deployments_endpoint"), ondelete="CASCADE"
@@ -198,6 +225,18 @@ def upgrade() -> None:
     )
     with op.batch_alter_table("events", schema=None) as batch_op:
         batch_op.create_index(batch_op.f("ix_events_run_id"), ["run_id"], unique=False)
+
+    op.create_table(
+        "evidence",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("subject", sa.Text(), nullable=False),
+        sa.Column("content", sa.JSON(none_as_null=True), nullable=False),
+        sa.ForeignKeyConstraint(["run_id"], ["runs.id"], name=op.f("fk_evidence_run_id"), ondelete="CASCADE"),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_evidence")),
+    )
+    with op.batch_alter_table("evidence", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_evidence_run_id"), ["run_id"], unique=False)
 
     op.create_table(
         "idempotency_keys",

@@ -44,7 +44,7 @@ class Client:
     def __init__(self, url: str, model: str, key: str | None = None) -> None:
         self.url = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
         self.model = model
-        _allow_many_sockets()
+        allow_many_sockets()
         self.http = aiohttp.ClientSession(
             # A capped pool would queue requests here, and so cap the load.
             connector=aiohttp.TCPConnector(limit=0),
@@ -111,7 +111,7 @@ class Client:
         return response
 
 
-def _allow_many_sockets() -> None:
+def allow_many_sockets() -> None:
     """The usual limit of 1,024 open files would cap the load as a connection pool does."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

@@ -20,6 +20,8 @@ class Distribution(BaseModel):
     count: int
     total: int | float
     mean: float
+    mean_error: float = 0.0
+    """The standard error of the mean. A session's requests count as one draw."""
     min: int | float
     p10: int | float
     p50: int | float
@@ -31,7 +33,7 @@ class Distribution(BaseModel):
     """Bins that widen by a constant factor, each from the one before it."""
 
     @classmethod
-    def of(cls, column: pl.Series | None) -> Self | None:
+    def of(cls, column: pl.Series | None, sessions: pl.Series | None = None) -> Self | None:
         if column is None or column.null_count() == column.len():
             return None
         values = np.sort(column.drop_nulls().to_numpy())
@@ -51,5 +53,24 @@ class Distribution(BaseModel):
         ]
         mean = total / values.size
         return cls(
-            count=values.size, total=total, mean=mean, min=least, max=most, histogram=histogram, **ranks
+            count=values.size,
+            total=total,
+            mean=mean,
+            mean_error=_error(column, mean, sessions) / values.size,
+            min=least,
+            max=most,
+            histogram=histogram,
+            **ranks,
         )
+
+
+def _error(column: pl.Series, mean: float, sessions: pl.Series | None) -> float:
+    """Of the total."""
+    deviation = pl.col("value").cast(pl.Float64) - mean
+    if sessions is None:
+        return float(column.to_frame("value").select((deviation**2).sum()).item() ** 0.5)
+    rows = pl.LazyFrame({"value": column, "session": sessions.to_physical()})
+    grouped = rows.drop_nulls("session").group_by("session").agg(deviation.sum())
+    lone = rows.filter(pl.col("session").is_null()).select(deviation)
+    both = pl.concat([grouped.select("value"), lone]).select((pl.col("value") ** 2).sum())
+    return float(both.collect().item() ** 0.5)

@@ -1,17 +1,22 @@
-"""Whether two profiles differ by enough to matter to a tuning. It goes by the size of a change."""
+"""Whether two profiles differ by a step that is large enough to matter, and that noise cannot explain."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
 from profiler.traffic.distribution import Distribution
 from profiler.traffic.profile import Profile
 
-FEWEST_REQUESTS = 200
-_LENGTH_FACTOR = 1.5
-_RATE_FACTOR = 2.0
+FEWEST_REQUESTS = 50
+DAY_S = 22 * 3600
+"""A day's requests begin some time after it does, and end some time before."""
+_FACTOR = 1.5
+_BURST_FACTOR = 2.0
 _SHARE_POINTS = 0.15
-_DAY_S = 23 * 3600
+_SIGMAS = 3.0
+_FEWEST_FOR_BURSTS = 500
 
 
 class Drift(BaseModel):
@@ -21,51 +26,114 @@ class Drift(BaseModel):
     """What could not be compared."""
 
 
-def compare(old: Profile, new: Profile) -> Drift:
+def compare(old: Profile, new: Profile, *, any_hour: bool = False) -> Drift:
+    """`any_hour` says that the two may be from different hours of the day, as live traffic is."""
     if (fewest := min(old.requests, new.requests)) < FEWEST_REQUESTS:
-        return Drift(
-            drifted=False, reasons=[], notes=[f"{fewest} requests are too few; {FEWEST_REQUESTS} are needed."]
-        )
-    reasons, notes = [*_lengths(old, new), *_shares(old, new)], []
-    if min(old.duration_s or 0, new.duration_s or 0) < _DAY_S:
-        notes.append("Rates were not compared: in less than a day, a change may be the daily cycle.")
-    elif reason := _moved("the rate", old.requests_per_s, new.requests_per_s, _RATE_FACTOR, "requests/s"):
-        reasons.append(reason)
-    return Drift(drifted=bool(reasons), reasons=reasons, notes=notes)
+        note = f"{fewest} requests are too few; {FEWEST_REQUESTS} are needed."
+        return Drift(drifted=False, reasons=[], notes=[note])
+    both = _Comparison(old, new)
+    reasons = [*both.lengths(), *both.depth(), *both.rate(any_hour), *both.bursts(), *both.shares()]
+    return Drift(drifted=bool(reasons), reasons=reasons, notes=both.notes)
 
 
-def _lengths(old: Profile, new: Profile) -> Iterator[str]:
-    def own(profile: Profile, name: str) -> Distribution | None:
-        found: Distribution | None = getattr(profile, name) or getattr(profile, f"estimated_{name}", None)
-        return found
+def share_moved(before: float, after: float, draws_before: float, draws_after: float) -> bool:
+    error = math.sqrt(before * (1 - before) / draws_before + after * (1 - after) / draws_after)
+    return abs(after - before) >= max(_SHARE_POINTS, _SIGMAS * error)
 
-    named = (
-        ("input_tokens", "prompt", "tokens"),
-        ("output_tokens", "answer", "tokens"),
-        ("turns_per_session", "session", "turns"),
-    )
-    for name, called, unit in named:
-        if (before := own(old, name)) and (after := own(new, name)):
-            mean = _moved(f"the mean {called}", before.mean, after.mean, _LENGTH_FACTOR, unit)
-            # A tail of whole turns jumps by half with a single turn.
-            tail = unit == "tokens" and _moved(
-                f"the p90 {called}", before.p90, after.p90, _LENGTH_FACTOR, unit
+
+@dataclass
+class _Comparison:
+    old: Profile
+    new: Profile
+    notes: list[str] = field(default_factory=list)
+
+    def lengths(self) -> Iterator[str]:
+        """Counts are compared with counts and estimates with estimates, wherever both sides have them."""
+        for name, called in (("input_tokens", "prompt"), ("output_tokens", "answer")):
+            kinds = [(getattr(own, name), getattr(own, f"estimated_{name}")) for own in (self.old, self.new)]
+            mixed = [next(filter(None, own), None) for own in kinds]
+            if pair := next((own for own in (*zip(*kinds, strict=True), mixed) if all(own)), None):
+                yield from _mean_moved(f"the mean {called}", pair[0], pair[1], "tokens")
+            else:
+                self.notes.append(f"The {called}s' lengths were not compared: one side lacks them.")
+
+    def depth(self) -> Iterator[str]:
+        before, after = self.old.turns_per_session, self.new.turns_per_session
+        if before and after and (self.old.sessions is None) == (self.new.sessions is None):
+            yield from _mean_moved("the mean session", before, after, "turns")
+        elif before or after:
+            self.notes.append("Session depth was not compared: only one side names its sessions.")
+
+    def rate(self, any_hour: bool) -> Iterator[str]:
+        """Less than a day is drift only if it lies outside all that a whole day showed."""
+        old, new = self.old, self.new
+        if not (old.requests_per_s and new.requests_per_s):
+            self.notes.append("Rates were not compared: one side has no times.")
+            return
+        whole = [(own.duration_s or 0) >= DAY_S for own in (old, new)]
+        if not any(whole):
+            doubt = "in less than a day, a change may be the daily cycle"
+            self.notes.append(
+                f"Rates were not compared: {doubt}." if any_hour else f"Mind the rates: {doubt}."
             )
-            yield from filter(None, [mean or tail or None])
+            if any_hour:
+                return
+        before, after = old.requests_per_s, new.requests_per_s
+        if whole == [True, False]:
+            before = _nearest(after, old)
+        elif whole == [False, True]:
+            after = _nearest(before, new)
+        if _moved(before, after, math.hypot(_count_error(old), _count_error(new))):
+            yield f"the rate went from {old.requests_per_s:,.3g} to {new.requests_per_s:,.3g} requests/s"
+
+    def bursts(self) -> Iterator[str]:
+        """A coarse clock makes false bursts, and so do the quiet hours of a day beside a single hour."""
+        sides = (self.old, self.new)
+        before, after = (own.arrivals for own in sides)
+        alike = len({(own.duration_s or 0) >= DAY_S for own in sides}) == 1
+        enough = min(own.requests for own in sides) >= _FEWEST_FOR_BURSTS
+        if before and after and alike and enough and not (before.tick_s or after.tick_s):
+            # Arrivals more even than Poisson's are no harder to serve.
+            low, high = sorted(max(1.0, own.burstiness) for own in (before, after))
+            if high >= _BURST_FACTOR * low:
+                yield f"burstiness went from {before.burstiness:.1f} to {after.burstiness:.1f} (1 is Poisson)"
+
+    def shares(self) -> Iterator[str]:
+        old, new = self.old, self.new
+        shares = {"prefix sharing": (old.prefix_hit_ratio, new.prefix_hit_ratio)}
+        if old.models and new.models and old.models.keys() & new.models.keys():
+            shares |= {
+                f"the share of {m}": (old.models.get(m, 0), new.models.get(m, 0))
+                for m in old.models | new.models
+            }
+        for called, (before, after) in shares.items():
+            if before is None or after is None:
+                self.notes.append("Prefix sharing was not compared: one side does not show it.")
+            elif share_moved(before, after, _draws(old), _draws(new)):
+                yield f"{called} went from {before:.0%} to {after:.0%}"
 
 
-def _shares(old: Profile, new: Profile) -> Iterator[str]:
-    shares = {"prefix sharing": (old.prefix_hit_ratio, new.prefix_hit_ratio)}
-    if old.models and new.models and old.models.keys() & new.models.keys():
-        shares |= {
-            f"the share of {m}": (old.models.get(m, 0), new.models.get(m, 0)) for m in old.models | new.models
-        }
-    for called, (before, after) in shares.items():
-        if before is not None and after is not None and abs(after - before) >= _SHARE_POINTS:
-            yield f"{called} went from {before:.0%} to {after:.0%}"
+def _mean_moved(called: str, before: Distribution, after: Distribution, unit: str) -> Iterator[str]:
+    if before.mean and after.mean:
+        error = math.hypot(before.mean_error / before.mean, after.mean_error / after.mean)
+        if _moved(before.mean, after.mean, error):
+            yield f"{called} went from {round(before.mean, 1):,g} to {round(after.mean, 1):,g} {unit}"
 
 
-def _moved(called: str, before: float | None, after: float | None, factor: float, unit: str) -> str | None:
-    if not before or not after or max(before / after, after / before) < factor:
-        return None
-    return f"{called} went from {round(before, 2):,g} to {round(after, 2):,g} {unit}"
+def _moved(before: float, after: float, relative_error: float) -> bool:
+    return abs(math.log(after / before)) >= max(math.log(_FACTOR), _SIGMAS * relative_error)
+
+
+def _nearest(rate: float, day: Profile) -> float:
+    timeline = day.arrivals.timeline if day.arrivals else [rate]
+    return min(max(rate, min(timeline)), max(timeline))
+
+
+def _count_error(profile: Profile) -> float:
+    """Sessions come as Poisson's do, and each brings all its turns."""
+    turns = profile.turns_per_session
+    return math.hypot(turns.count**-0.5, turns.mean_error / turns.mean) if turns else profile.requests**-0.5
+
+
+def _draws(profile: Profile) -> int:
+    return profile.sessions or profile.inferred_sessions or profile.requests

@@ -46,7 +46,7 @@ class Profile(BaseModel):
     input_tokens: Distribution | None = None
     output_tokens: Distribution | None = None
     estimated_input_tokens: Distribution | None = None
-    """From the size of the text, where no counts are recorded."""
+    """From the size of the text."""
     estimated_output_tokens: Distribution | None = None
     turns_per_session: Distribution | None = None
     wait_s: Distribution | None = None
@@ -120,8 +120,9 @@ def _share(requests: pl.DataFrame, name: str) -> float | None:
 
 
 def _lengths(requests: pl.DataFrame) -> dict[str, Any]:
-    names = (name if name in requests else f"estimated_{name}" for name in ("input_tokens", "output_tokens"))
-    return {name: _distribution(requests, name) for name in names}
+    names = (f"{kind}{side}_tokens" for kind in ("", "estimated_") for side in ("input", "output"))
+    sessions = requests.get_column("session", default=None)
+    return {name: Distribution.of(requests.get_column(name, default=None), sessions) for name in names}
 
 
 def _sampling(requests: pl.DataFrame) -> Sampling | None:

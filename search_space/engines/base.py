@@ -16,6 +16,7 @@ from search_space.engines.flags import Grammar
 from search_space.features import Features
 from search_space.fit import Fit
 from search_space.hardware import Device
+from search_space.kernels.offer import Kernels
 from search_space.knob import Knob
 from search_space.model import ModelFacts
 from search_space.overrides import Overrides
@@ -39,6 +40,7 @@ class Target(BaseModel):
     draft: ModelFacts | None = None
     features: Features = Features()
     overrides: Overrides = {}
+    kernels: Kernels = Kernels()
     fixed_flags: tuple[str, ...] = ()
     """The operator's and the user's. A knob that they spell is not searched."""
 
@@ -54,6 +56,8 @@ class Placement:
     adapters: Mapping[str, Path] = field(default_factory=dict)
     projector: Path | None = None
     """The vision encoder, where it is a file of its own."""
+    program: Path | None = None
+    """A copy of the build with other kernels."""
     settings_folder: Path = Path()
     spare_ports: Iterator[int] = field(default_factory=lambda: itertools.count(8081))
 
@@ -124,6 +128,11 @@ class Engine(ABC):
     def conflict(self, candidate: Candidate, target: Target) -> str | None:
         """Why the engine would refuse this combination of knobs."""
         return None
+
+    def occupancy(self, candidate: Candidate, target: Target) -> float:
+        """The share of the device's memory that it would hold."""
+        fit = self.fit(candidate, target)
+        return min(1.0, fit.needed / fit.usable)
 
     def misfit(self, candidate: Candidate, target: Target) -> str | None:
         """Why the candidate must not be launched, if it must not."""

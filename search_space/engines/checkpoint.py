@@ -14,6 +14,7 @@ from search_space.errors import BadInputError
 from search_space.features import Features, ToolParser
 from search_space.fit import Fit, working_bytes
 from search_space.hardware import GIB
+from search_space.kernels.offer import OWN_KERNELS, TUNED_TILES, Kernels
 from search_space.knob import Knob, when
 from search_space.model_config import weight_bytes
 from search_space.space import Space
@@ -96,6 +97,9 @@ class CheckpointEngine(Engine):
             "pipeline_parallel": tuple(n for n in divisors if n <= model.layers),
             "prefill_copies": tuple(range(1, cards)),
         }
+        choices |= {
+            k.name: target.kernels.values(target.build.name, k.name) for k in (TUNED_TILES, OWN_KERNELS)
+        }
         choices |= self.choices(target)
         if target.device.accelerator not in _CARD_VARIABLES or cards == 1:
             choices["spread"] = ()
@@ -149,7 +153,7 @@ class CheckpointEngine(Engine):
         def server(port: int, role: Role, data_parallel: int) -> Server:
             place = replace(placement, port=port)
             draft = Draft(target, values, place, role, data_parallel, *spell(space.knobs, spelled))
-            made = self.finish(draft)
+            made = _with_packs(self.finish(draft), target.kernels.used_by(spelled), placement)
             return replace(made, command=[*made.command, *target.fixed_flags], role=role)
 
         if copies == 1 or values["spread"] == "data_parallel":
@@ -210,6 +214,12 @@ class CheckpointEngine(Engine):
     def fit(self, candidate: Candidate, target: Target) -> Fit:
         return self._fit(self.space(target).complete(candidate.knobs), target)
 
+    def occupancy(self, candidate: Candidate, target: Target) -> float:
+        """On a card these engines fill all of their share with KV cache."""
+        if card := target.device.card:
+            return self.fit(candidate, target).usable / (card.memory_gib * GIB)
+        return super().occupancy(candidate, target)
+
     def host_cache_bytes(self, values: Chosen, target: Target) -> float:
         return float((values["host_cache_gib"] or 0) * GIB * _copies(values, target))
 
@@ -227,6 +237,7 @@ class CheckpointEngine(Engine):
             else ()
         )
         yield from ({"weights": format} for format in lighter)
+        yield from target.kernels.moves(target.build.name)
         yield {"tensor_parallel": 2 * stock["tensor_parallel"]}
         yield {"expert_parallel": True}
         yield {"spread": "replicas"}
@@ -274,6 +285,16 @@ class CheckpointEngine(Engine):
             return bool(target.model.mtp_layers) if needed == "mtp" else needed == draft
         listed = re.fullmatch(r"\{(.*)\}", build.flags.get(knob.flags[0], "")) if knob.flags else None
         return bool(not listed or knob.key or value == knob.default or str(value) in listed[1].split(","))
+
+
+def _with_packs(server: Server, kernels: Kernels, placement: Placement) -> Server:
+    env, files = dict(server.env), dict(server.files)
+    for pack in kernels.packs:
+        folder = pack.folder(placement.settings_folder)
+        files |= {folder / name: text for name, text in pack.files.items()}
+        for name in pack.variables:
+            env[name] = f"{env[name]}:{folder}" if name in env else str(folder)
+    return replace(server, env=env, files=files)
 
 
 def _copies(values: Chosen, target: Target) -> float:

@@ -19,6 +19,7 @@ from search_space.engines.flags import GIVE_DRAFT, GIVE_MODEL, NO_KEY, Grammar, 
 from search_space.engines.llama_server_knobs import KNOBS, knobs_for
 from search_space.errors import BadInputError
 from search_space.fit import Fit
+from search_space.kernels.cpu import VARIANTS
 from search_space.knob import Knob
 
 _USABLE_MEMORY = 0.9
@@ -34,6 +35,7 @@ _GRAMMAR = Grammar(
     programs=frozenset(["llama-server"]),
     taken={
         **dict.fromkeys(["--ctx-size", "-c"], "context length"),
+        "--cpu-kernels": "kernels",  # Trimtab's own word: llama-server has no flag for how it was built.
         **dict.fromkeys(["--host", "--port", "--alias", "-a"], "ours"),
     },
     implied=frozenset(["--metrics"]),
@@ -81,7 +83,7 @@ class LlamaServer(Engine):
         if chosen.keys() & {"slots", "kv_unified"}:
             # Naming a slot count silently splits the KV buffer, so the two are always spelled together.
             chosen = {"slots": 4, "kv_unified": True} | chosen
-        words = [str(target.build.executable), "--model", str(placement.weights)]
+        words = [str(placement.program or target.build.executable), "--model", str(placement.weights)]
         words += ["--ctx-size", str(_kv_tokens(values, target))]
         for knob in space:
             if knob.name in chosen and not (knob.name == "kv_unified" and self.lacks(knob, target)):
@@ -104,6 +106,10 @@ class LlamaServer(Engine):
     def parse_flags(self, words: Sequence[str]) -> ParsedFlags:
         found = sort_words(words, KNOBS, _GRAMMAR)
         knobs, kv_tokens = found.knobs, found.number("context length")
+        if kernels := found.taken.get("kernels"):
+            if kernels not in VARIANTS:
+                raise BadInputError(f"baseline: --cpu-kernels is one of {', '.join(VARIANTS)}")
+            knobs["cpu_kernels"] = kernels
         slots = int(knobs.get("slots", -1))
         if slots < 0:
             knobs.pop("slots", None)
@@ -157,6 +163,7 @@ class LlamaServer(Engine):
             if target.device.accelerator == "cpu":
                 # A CPU gains little from a batch, and a smaller one trades waiting for quicker tokens.
                 moves.insert(2, {"slots": 3, "kv_unified": False})
+        moves += [{"cpu_kernels": variant} for variant in target.kernels.cpu_variants]
         return [*moves, {"batch": 256}, {"weights": "Q6_K"}, {"weights": "Q4_K_M"}]
 
 

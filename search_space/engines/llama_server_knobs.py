@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from search_space.candidate import KnobValue
 from search_space.engines.base import Target
+from search_space.kernels.cpu import NATIVE
 from search_space.knob import Knob, when
 
 _KV_TYPES = ("f16", "q8_0", "q4_0")
@@ -29,6 +30,7 @@ KNOBS = (
     Knob("cpu_expert_layers", "parallelism", "Layers whose experts stay on the CPU", (), 0,
          ("--n-cpu-moe", "-ncmoe")),
     Knob("flash_attention", "kernel", "Flash attention", ("auto", "off"), "auto", ("--flash-attn", "-fa")),
+    Knob("cpu_kernels", "kernel", "Build of the CPU's kernels", (), NATIVE),
     Knob("repack", "kernel", "Reorder quantized weights for the CPU's kernels", (True, False), True,
          ("--repack",), ("--no-repack", "-nr"), condition=lambda values: "Q" in str(values["weights"])),
     Knob("key_type", "quantization", "Format of cached keys", _KV_TYPES, "f16",
@@ -67,6 +69,7 @@ def knobs_for(target: Target) -> tuple[Knob, ...]:
     by_size = sorted(model.weight_bytes, key=lambda name: -model.weight_bytes[name])
     values: dict[str, tuple[KnobValue, ...]] = {
         "weights": tuple(by_size),
+        "cpu_kernels": (NATIVE, *target.kernels.cpu_variants) if target.kernels.cpu_variants else (),
         "threads": fewer_threads,
         "batch_threads": (device.cores, *fewer_threads),
         "gpu_layers": ("auto", "all", *quarters[1:]) if on_gpu else (),

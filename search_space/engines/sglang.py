@@ -16,6 +16,7 @@ from search_space.engines.checkpoint import (
 )
 from search_space.engines.flags import GIVE_ADAPTER, GIVE_DRAFT, GIVE_MODEL, NO_KEY, Grammar, as_json
 from search_space.features import ToolParser
+from search_space.kernels.offer import TUNED_TILES
 from search_space.knob import Knob, Values, unless, when
 
 _TREE_DRAFTERS = ("STANDALONE", "EAGLE", "EAGLE3", "NEXTN")
@@ -73,6 +74,7 @@ KNOBS = (
          ("--speculative-num-draft-tokens",), condition=_has_tree_size, always=True),
     Knob("ngram_branching", "speculation", "Continuations kept of a match", (1, 4, 10), 10,
          ("--speculative-ngram-max-bfs-breadth",), condition=when("speculation", "NGRAM")),
+    TUNED_TILES,
     Knob("attention", "kernel", "Attention back end", (), "auto", ("--attention-backend",)),
     Knob("moe_kernel", "kernel", "Back end of the experts", (), "auto", ("--moe-runner-backend",)),
     Knob("gemm_kernel", "kernel", "Back end of FP8 linear layers", (), "auto", ("--fp8-gemm-backend",),

@@ -16,10 +16,16 @@ from search_space.engines.checkpoint import (
 )
 from search_space.engines.flags import GIVE_ADAPTER, GIVE_MODEL, NO_KEY, Grammar, as_json
 from search_space.features import ToolParser
-from search_space.knob import Knob, unless, when
+from search_space.kernels.offer import OWN_KERNELS, TUNED_TILES
+from search_space.knob import Knob, Values, unless, when
 
 _SPECULATION = ("--speculative-config", "-sc")
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def _compiles_fp8(values: Values) -> bool:
+    return values["weights"] in ("FP8", FP8_ON_LOAD) and not values["eager"]
+
 
 # fmt: off
 KNOBS = (
@@ -61,6 +67,8 @@ KNOBS = (
          _SPECULATION, key="prompt_lookup_min", condition=when("speculation", "ngram")),
     Knob("ngram_longest", "speculation", "Longest match that is looked for", (3, 5, 8), None, _SPECULATION,
          key="prompt_lookup_max", condition=when("speculation", "ngram")),
+    TUNED_TILES,
+    OWN_KERNELS,
     Knob("attention", "kernel", "Attention back end", (), "auto", ("--attention-backend",)),
     Knob("moe_kernel", "kernel", "Back end of the experts", (), "auto", ("--moe-backend",)),
     Knob("gemm_kernel", "kernel", "Back end of quantized linear layers", (), "auto", ("--linear-backend",),
@@ -71,6 +79,10 @@ KNOBS = (
          condition=when("eager", False)),
     Knob("graphs", "kernel", "Which steps are captured as graphs", ("PIECEWISE", "FULL_DECODE_ONLY"), None,
          ("--compilation-config", "-cc"), key="cudagraph_mode", condition=when("eager", False)),
+    Knob("norm_quant_fusion", "kernel", "Always fuse RMSNorm with quantizing", (False, True),
+         False, ("--compilation-config", "-cc"), key="pass_config.fuse_norm_quant", condition=_compiles_fp8),
+    Knob("activation_quant_fusion", "kernel", "Always fuse SiLU with quantizing", (False, True),
+         False, ("--compilation-config", "-cc"), key="pass_config.fuse_act_quant", condition=_compiles_fp8),
     Knob("graph_tokens", "kernel", "Largest step that is captured", (128, 256, 512, 1024, 2048), None,
          ("--max-cudagraph-capture-size",), condition=when("eager", False)),
 )

@@ -17,6 +17,7 @@ REPORT = Report(
     id="run-1",
     endpoint="demo",
     created_at=0,
+    cause="request",
     hardware="2 x CPU",
     phase="finished",
     activity="",

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from pydantic import SecretStr
 from sqlalchemy import update
+from tuner.drift import announce_drift
 
 from api.cli.main import run
 from store.tables import Run
 from tests.deployer.models.fakes import write_gguf
 from tests.support.fleets import questions
 from tests.support.spans import otlp_export
-from tuner.drift import announce_drift
 
 HOOKS = "http://127.0.0.1:9/hooks"
 

@@ -30,13 +30,15 @@ def test_a_real_model_is_tuned_and_served(tmp_path):
             2,
             "--pairs",
             3,
+            "--min-gain",  # The full gates take this slow build five minutes; benchmarks/gates.py runs them.
+            10,
             "--context",
             2048,
         )
         model = "HuggingFaceTB/SmolLM2-135M-Instruct"
         report = home.result(home.start("tune", model, "--traffic", traffic, *options, "--serve", "--json"))
 
-        assert report["outcome"] in ("promoted", "kept", "inconclusive"), home.stderr
+        assert report["outcome"] in ("kept", "inconclusive"), home.stderr
         assert len(report["trials"]) == 2
         assert not [trial for trial in report["trials"] if trial["status"] in ("running", "crashed")]
         assert report["gates"][-1]["verdict"] == "passed"

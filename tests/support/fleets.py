@@ -18,13 +18,13 @@ from shipping.local_fleet import on_own_cores, trimtab
 from store.blobs import read_blob
 from store.database import Database
 from store.settings import Settings
-from store.tables import Base, Blob, Push
+from store.tables import Base, Blob, Push, Served
 from tests.deployer.models.fakes import write_gguf
 from tests.support import scripted_engine
 from tests.support.homes import until
 from tuner.report import ENDED
 
-QUICK = {"objective": "latency", "window": 0.5, "pairs": 3, "budget": "1h"}
+QUICK = {"objective": "latency", "window": 0.5, "pairs": 3, "budget": "1h", "canary": 0, "schedule": "off"}
 
 
 def questions(marker: str = "question") -> bytes:
@@ -53,6 +53,7 @@ class Fleet:
             "CACHE": folder / "cache",
             "LLAMA_SERVER": scripted_engine.install(folder / "engine"),
             "ALLOWED_PATHS": models,
+            "LOCKS": folder,
             "LEASE_S": 6,
             "VOID_REPEATS": 0,
         }
@@ -142,8 +143,8 @@ class Fleet:
                 t.name for t in Base.metadata.sorted_tables if marker in str(session.execute(select(t)).all())
             ]
             found += [
-                "a push"
-                for spans in session.scalars(select(Push.spans))
+                "a push or a record"
+                for spans in (*session.scalars(select(Push.spans)), *session.scalars(select(Served.requests)))
                 if marker.encode() in gzip.decompress(spans)
             ]
             for data in (read_blob(session, digest) for digest in session.scalars(select(Blob.digest)).all()):

@@ -7,6 +7,7 @@ A batch of 256 runs out of memory.
 import argparse
 import asyncio
 import fcntl
+import json
 import os
 import shlex
 import sys
@@ -71,6 +72,9 @@ async def serve() -> None:
     pace = (1 if flags.flash_attn == "off" else 4) / (2 if quantized else 1)
     pace *= float(os.environ.get("SCRIPTED_PACE", 1))
     behaviour = {"first_s": 0.008 * pace, "token_s": 0.003 * pace, "damage": float(quantized)}
+    # A test plants faults in the engines that start later, by writing this file.
+    if (faults := Path(flags.model).with_name("faults.json")).exists():
+        behaviour |= json.loads(faults.read_text())
     async with scripted(flags.port, slots=flags.parallel or 4, **behaviour):
         await asyncio.Event().wait()
 

@@ -5,7 +5,7 @@ import json
 import math
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -29,7 +29,19 @@ class Behaviour:
     fail_every: int = 0
     damage: float = 0.0
     """The noise on its logits."""
-    logprobs: bool = True
+    damaged_from: int = 0
+    """Shorter prompts are answered soundly."""
+    warm_damage: float = 0.0
+    """For prompts that are cached whole."""
+    logprobs: bool | None = True
+    """False gives tokens alone, and None refuses the request."""
+    facts: Mapping[str, str] = field(default_factory=dict)
+    """Its answers to some questions, where no log-probabilities are asked for."""
+    broken_json: bool = False
+    dies_above: int = 0
+    """With more requests than this at once, it never answers again."""
+    leaks_slots: bool = False
+    """A cancelled request keeps its slot."""
 
 
 @dataclass
@@ -47,6 +59,7 @@ class ScriptedServer:
         self.running = self.queued = self.most_running = 0
         self._slots = asyncio.Semaphore(behaviour.slots)
         self._prefixes: dict = {}
+        self._dead = False
         self.app = web.Application(client_max_size=2**26)
         self.app.router.add_post("/v1/chat/completions", self._chat)
         self.app.router.add_get("/v1/models", self._models)
@@ -69,6 +82,11 @@ class ScriptedServer:
         body, script = seen.body, self.behaviour
         if script.fail_every and _is_timed(body) and len(self.timed) % script.fail_every == 0:
             return web.json_response({"error": "scripted failure"}, status=500)
+        self._dead |= 0 < script.dies_above <= self.running + self.queued
+        if self._dead:
+            return web.json_response({"error": "the engine is dead"}, status=500)
+        if script.logprobs is None and body.get("logprobs"):
+            return web.json_response({"error": "no logprobs under speculation"}, status=400)
         prompt = TEMPLATE + [word for m in body["messages"] for word in str(m.get("content") or "").split()]
         async with self._slot():
             cached = self._remember(prompt)
@@ -78,7 +96,7 @@ class ScriptedServer:
                 "prompt_tokens_details": {"cached_tokens": cached},
             }
             if not body.get("stream"):
-                return web.json_response(self._answer(prompt, usage))
+                return web.json_response(self._answer(body, prompt, usage))
             first_s = script.first_s + script.prompt_token_s * (len(prompt) - cached)
             return await self._stream(request, seen, usage, first_s)
 
@@ -89,13 +107,17 @@ class ScriptedServer:
             await self._slots.acquire()
         finally:
             self.queued -= 1
-        self.running += 1
+        self.running, leaked = self.running + 1, False
         self.most_running = max(self.most_running, self.running)
         try:
             yield
+        except (asyncio.CancelledError, ConnectionError):
+            leaked = self.behaviour.leaks_slots
+            raise
         finally:
             self.running -= 1
-            self._slots.release()
+            if not leaked:
+                self._slots.release()
 
     def _remember(self, prompt):
         node, cached = self._prefixes, 0
@@ -124,16 +146,29 @@ class ScriptedServer:
         await response.write(b"data: [DONE]\n\n")
         return response
 
-    def _answer(self, prompt, usage):
+    def _answer(self, body, prompt, usage):
         model, noise, steps = random.Random(" ".join(prompt)), random.Random(len(prompt)), []
-        for _ in range(usage["completion_tokens"]):
-            logits = {word: model.gauss(0, 3) + noise.gauss(0, self.behaviour.damage) for word in WORDS}
+        script, is_warm = self.behaviour, usage["prompt_tokens_details"]["cached_tokens"] == len(prompt)
+        damage = script.damage * (len(prompt) >= script.damaged_from) + script.warm_damage * is_warm
+        for _ in range(min(32, usage["completion_tokens"])):
+            logits = {word: model.gauss(0, 3) + noise.gauss(0, damage) for word in WORDS}
             total = math.log(sum(map(math.exp, logits.values())))
-            top = [{"token": word, "logprob": logit - total} for word, logit in logits.items()]
+            top = [{"token": f" {word}", "logprob": logit - total} for word, logit in logits.items()]
             best = max(top, key=lambda entry: entry["logprob"])
-            steps.append(best | {"top_logprobs": top if self.behaviour.logprobs else []})
-        message = {"role": "assistant", "content": " ".join(step["token"] for step in steps)}
-        choice = {"message": message, "logprobs": {"content": steps}, "finish_reason": "length"}
+            steps.append(best | {"top_logprobs": top if script.logprobs else []})
+        message = {"role": "assistant", "content": "".join(step["token"] for step in steps).strip()}
+        trip = '{"city": "Paris", "days": 3}'[: -1 if script.broken_json else None]
+        if body.get("logprobs"):
+            pass
+        elif body.get("tools"):
+            call = {"name": body["tools"][0]["function"]["name"], "arguments": trip}
+            message = {"role": "assistant", "tool_calls": [{"function": call}]}
+        elif body.get("response_format"):
+            message["content"] = trip
+        else:
+            message["content"] = script.facts.get(str(body["messages"][-1]["content"]), message["content"])
+        logprobs = {"content": steps} if body.get("logprobs") else None
+        choice = {"message": message, "logprobs": logprobs, "finish_reason": "length"}
         return {"choices": [choice], "usage": usage}
 
 

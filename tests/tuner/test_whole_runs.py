@@ -24,6 +24,7 @@ class ScriptedHome(OwnHome):
             folder,
             TRIMTAB_CACHE=folder / "cache",
             TRIMTAB_LLAMA_SERVER=engine,
+            TRIMTAB_LOCKS=folder,
             TRIMTAB_LEASE_S=4,
             TRIMTAB_VOID_REPEATS=0,
         )

@@ -1,8 +1,9 @@
 """The fidelity gate: does a candidate predict the same tokens as the reference?"""
 
+import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter
 
 from profiler.concurrency import together
 from profiler.replay.client import Body, Client, ServerError
+from tuner.gates.evidence import MOST_FAULTS, fault
 from tuner.report import GateResult, GateVerdict
 
 TOKENS = 32
@@ -37,6 +39,8 @@ class Answer(BaseModel):
 
     prompt: Body
     steps: list[Step]
+    text: str | None = None
+    """None where the server made tool calls or reasoning of it."""
 
 
 REFERENCE = TypeAdapter(list[Answer])
@@ -57,34 +61,92 @@ class Comparison:
 
 
 async def ask(client: Client, prompts: Sequence[Body]) -> list[Answer]:
-    """Greedy answers, several at a time, since batching is among the things that can go wrong."""
+    """Several at a time, since batching is among the things that can go wrong."""
+    return await together((ask_one(client, prompt) for prompt in prompts), limit=AT_ONCE)
 
-    async def one(prompt: Body) -> Answer:
-        greedy = {"temperature": 0, "max_tokens": TOKENS, "logprobs": True, "top_logprobs": TOP}
-        choice = (await client.complete(prompt | greedy))["choices"][0]
-        entries = (choice.get("logprobs") or {}).get("content") or []
-        steps = [_step(entry) for entry in entries]
-        # Some engines list the token that ends an answer, and others do not.
-        return Answer(prompt=prompt, steps=steps[:-1] if steps and not steps[-1].token else steps)
 
-    return await together(map(one, prompts), limit=AT_ONCE)
+async def ask_one(client: Client, prompt: Body) -> Answer:
+    greedy = prompt | {"temperature": 0, "max_tokens": TOKENS}
+    try:
+        reply = await client.complete(greedy | {"logprobs": True, "top_logprobs": TOP})
+    except ServerError as error:
+        if "logprob" not in str(error).lower():
+            raise
+        reply = await client.complete(greedy)  # Some engines refuse them under speculation.
+    choice = reply["choices"][0]
+    steps = [_step(entry) for entry in (choice.get("logprobs") or {}).get("content") or []]
+    message = choice.get("message") or {}
+    was_parsed = any(map(message.get, ("tool_calls", "reasoning_content", "reasoning")))
+    # Some engines list the token that ends an answer, and others do not.
+    return Answer(
+        prompt=prompt,
+        steps=steps[:-1] if steps and not steps[-1].token else steps,
+        text=None if was_parsed else message.get("content") or "",
+    )
 
 
 async def check(client: Client, reference: Sequence[Answer], limits: Limits, *, whole: bool) -> GateResult:
     """Unless `whole`, it stops as soon as the verdict is beyond doubt."""
-    comparisons: list[Comparison] = []
+    pairs: list[tuple[Answer, Answer]] = []
     wave = len(reference) if whole else _WAVE
     for start in range(0, len(reference), wave):
         expected = reference[start : start + wave]
         try:
-            answers = await ask(client, [answer.prompt for answer in expected])
+            pairs += zip(expected, await ask(client, [answer.prompt for answer in expected]), strict=True)
         except ServerError as error:
             summary = f"it refused a prompt that the reference answered: {error}"
             return GateResult(gate="fidelity", verdict="failed", summary=summary)
-        comparisons += [compare(a.steps, b.steps) for a, b in zip(expected, answers, strict=True)]
-        if _is_clear(comparisons, limits):
+        if _is_clear([compare_answers(*pair) for pair in pairs], limits):
             break
-    return judge(comparisons, limits)
+    return judge_answers(pairs, limits)
+
+
+def judge_answers(pairs: Sequence[tuple[Answer, Answer]], limits: Limits) -> GateResult:
+    if not any(step.top for reference, _ in pairs for step in reference.steps):
+        summary = "the reference gives no log-probabilities, so nothing can be scored on it"
+        return GateResult(gate="fidelity", verdict="inconclusive", summary=summary)
+    comparisons = [compare_answers(*pair) for pair in pairs]
+    if (result := judge(comparisons, limits)).verdict == "passed":
+        return result
+    worst = sorted(zip(comparisons, pairs, strict=True), key=lambda own: -own[0].divergence)[:MOST_FAULTS]
+    faults = [
+        fault(
+            reference.prompt,
+            reference.text or "",
+            answer.text or "",
+            f"KL {own.divergence / own.positions:.3f} a token"
+            + f"; it differs at token {own.positions}" * own.differed,
+        )
+        for own, (reference, answer) in worst
+        if own.differed or own.divergence > limits.max_kl * own.positions
+    ]
+    return result.model_copy(update={"faults": faults})
+
+
+def compare_answers(reference: Answer, candidate: Answer) -> Comparison:
+    if not candidate.steps and candidate.text is None:
+        return Comparison()
+    if candidate.steps:
+        return compare(reference.steps, candidate.steps)
+    # Text cannot be laid against a special token, or a part of a character.
+    plain = list(itertools.takewhile(lambda step: step.token not in ("", "partial"), reference.steps))
+    return compare(plain, list(_as_tokens(candidate.text or "", plain)))
+
+
+def _as_tokens(text: str, reference: Sequence[Step]) -> Iterator[Step]:
+    """A text that came without its tokens, as the reference would have made it, up to where it would not."""
+    left = text.encode().hex()
+    for position, step in enumerate(reference):
+        if not left:
+            return
+        rivals = [step.token, *sorted(step.top, key=lambda token: -step.top[token])]
+        # Servers trim the space before an answer.
+        spelled = {
+            own: own if position or left.startswith("20") else own.removeprefix("20") for own in rivals
+        }
+        token = next((own for own in rivals if own and left.startswith(spelled[own])), left[:2])
+        yield Step(token=token, top={})
+        left = left.removeprefix(spelled.get(token, token))
 
 
 def compare(reference: Sequence[Step], candidate: Sequence[Step]) -> Comparison:

@@ -3,13 +3,20 @@
 import itertools
 import random
 import textwrap
+from collections.abc import Sequence
 
 from profiler.replay.client import Body
-from profiler.replay.script import Script
+from profiler.replay.script import Script, prompt_tokens
 from profiler.traffic.synthetic.presets import PRESETS
+from tuner.gates import built_in
+from tuner.gates.cases import Case
+from tuner.gates.prose import Prose
+from tuner.gates.structure import is_structured
 
 PROMPTS = 32
 _PASSAGE_CHARACTERS = 400
+_LONGEST_CALL = 512
+_FEWEST_LONG, _LONG_TOKENS_IN_ALL = 16, 5000
 
 
 def gate_prompts(script: Script, seed: int) -> list[Body]:
@@ -23,8 +30,34 @@ def gate_prompts(script: Script, seed: int) -> list[Body]:
         (script.shaping.text or "")[: PROMPTS * _PASSAGE_CHARACTERS], _PASSAGE_CHARACTERS
     )
     given = ({"messages": [{"role": "user", "content": passage}]} for passage in passages)
-    built_in = (row for row in PRESETS["chat"](PROMPTS, seed) if "time" in row)
+    chats = (row for row in PRESETS["chat"](PROMPTS, seed) if "time" in row)
+    return list(map(_bare, itertools.islice(itertools.chain(own, given, chats), PROMPTS)))
+
+
+def structured_prompts(script: Script, cases: Sequence[Case], seed: int) -> list[Body]:
+    own = [turn.body for turn in script.turns() if turn.body and is_structured(turn.body)]
+    bodies = (
+        own or [case.prompt for case in cases if is_structured(case.prompt)] or built_in.structured_prompts()
+    )
     return [
-        {name: body[name] for name in ("messages", "tools", "tool_choice", "response_format") if name in body}
-        for body in itertools.islice(itertools.chain(own, given, built_in), PROMPTS)
+        _bare(body) | {"max_tokens": min(_LONGEST_CALL, body.get("max_tokens") or _LONGEST_CALL)}
+        for body in random.Random(seed).sample(bodies, min(len(bodies), PROMPTS))
     ]
+
+
+def long_prompts(script: Script, longest_tokens: int, seed: int) -> list[Body]:
+    """Half are built, since the traffic's own may have answers of a token or two."""
+    count = max(_FEWEST_LONG, min(PROMPTS, _LONG_TOKENS_IN_ALL // longest_tokens))
+    # One of each session, or the cache would not be cold.
+    longest = (max(session.turns, key=prompt_tokens) for session in script.sessions)
+    ranked = sorted(
+        (t for t in longest if 2 * prompt_tokens(t) >= longest_tokens), key=prompt_tokens, reverse=True
+    )
+    own, prose = [_bare(turn.body) for turn in ranked if turn.body][: count // 2], Prose(seed)
+    return [*own, *(prose.prompt(longest_tokens) for _ in range(count - len(own)))]
+
+
+def _bare(body: Body) -> Body:
+    return {
+        name: body[name] for name in ("messages", "tools", "tool_choice", "response_format") if name in body
+    }

@@ -9,7 +9,7 @@ from search_space.candidate import Candidate
 from search_space.engines import get_engine
 from store.jobs import enqueue
 from store.tables import Run, Trial
-from tuner.decision import decide
+from tuner.decision import decide, gated
 from tuner.fleet import Needs, online_offers
 from tuner.job import Job, add_event
 from tuner.records import Confirmation, TrialResult, Tried, Verdict, document
@@ -36,9 +36,7 @@ async def advance(job: Job) -> None:
             _start(session, run, "baseline")
         elif state.confirmation:
             if state.confirmation.ended:
-                _conclude(
-                    job, session, run, decide(state.confirmation, job.spec, state.baseline.protocol.slo)
-                )
+                _after_confirmation(job, session, run, state.confirmation)
         elif is_choosing(job, session, run):
             return
         elif proposal:
@@ -52,7 +50,8 @@ def _able_workers(job: Job) -> int:
     needs, now = Needs.model_validate(job.state.row.needs), time.time()
     with job.lease.db.read() as session:
         offers = online_offers(session).values()
-    return max(1, len({o.device for o in offers if not needs.unmet(o) and not o.unavailable(now)}))
+    able = [offer for offer in offers if not needs.unmet(offer) and not offer.unavailable(now)]
+    return max(1, len({offer.device for offer in able if not offer.tenants} or {o.device for o in able}))
 
 
 def _propose(job: Job) -> Candidate | None:
@@ -109,10 +108,19 @@ def _end_search(job: Job, session: Session, run: Run) -> None:
         finalist=leader.number, pairs=baseline.schedule.pairs, gate=gate if is_whole else None
     )
     run.confirmation = document(confirmation)
+    run.needs = run.needs | {"occupancy": max(run.needs["occupancy"], job.setup.occupancy(leader.candidate))}
     add_event(
         session, run, f"Trial {leader.number} is the finalist, and meets the incumbent on held-out traffic."
     )
     _start(session, run, "confirm")
+
+
+def _after_confirmation(job: Job, session: Session, run: Run, confirmation: Confirmation) -> None:
+    verdict = decide(confirmation, job.spec, job.baseline.protocol.slo)
+    if verdict.outcome == "promoted" and confirmation.full_gates is None:
+        _start(session, run, "gates")
+    else:
+        _conclude(job, session, run, gated(verdict, confirmation.full_gates or []))
 
 
 def _without_finalist(job: Job) -> Verdict:

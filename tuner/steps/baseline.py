@@ -18,6 +18,7 @@ from store.blobs import keep_blobs, put_blob
 from store.tables import Run
 from tuner import budget
 from tuner.gates import fidelity
+from tuner.gates.evidence import STOCK, set_aside
 from tuner.gates.prompts import gate_prompts
 from tuner.goals import GOALS, Goal
 from tuner.job import Job, add_event
@@ -40,7 +41,7 @@ class _Stock:
 
 async def baseline(job: Job) -> None:
     try:
-        async with asyncio.timeout(job.until_cut_off_s()):
+        async with job.limited(job.until_cut_off_s()):
             found, reference = await measure(job, job.setup, job.rig)
     except TimeoutError:
         reason = "The budget ran out before the incumbent was measured. Give a larger --budget."
@@ -56,7 +57,8 @@ async def baseline(job: Job) -> None:
 def with_reference(session: Session, run: Run, found: Baseline, reference: list[fidelity.Answer]) -> Baseline:
     digest = put_blob(session, fidelity.REFERENCE.dump_json(reference))
     keep_blobs(session, [digest], run.endpoint, run.id)
-    return found.model_copy(update={"reference_blob": digest})
+    floor = set_aside(session, run.id, STOCK, found.noise_floor)
+    return found.model_copy(update={"reference_blob": digest, "noise_floor": floor})
 
 
 async def measure(
@@ -135,7 +137,7 @@ def _findings(job: Job, found: Baseline) -> Iterator[str]:
     else:
         yield "The incumbent met the SLO at no load that was tried."
     yield str(found.diagnosis)
-    trials = max(0, int((job.left_s() - schedule.confirm_s) / (2 * schedule.trial_s)))
+    trials = max(0, int((job.left_s() - schedule.confirm_s - schedule.gates_s) / (2 * schedule.trial_s)))
     provable = budget.provable_gain(goal.hardest(found.reading), schedule)
     yield (
         f"About {trials} trials fit the budget. {format_seconds(schedule.confirm_s)} is set aside for "

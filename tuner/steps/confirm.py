@@ -1,13 +1,12 @@
 """The finalist against the incumbent, saved round by round so that a restart repeats none."""
 
-import asyncio
-
 from profiler.replay.fillers import OutOfTextError
 from search_space.candidate import Candidate
 from store.home import disk_problem
 from tuner.budget import next_window_s
 from tuner.confirmation import Contest
 from tuner.gates import fidelity
+from tuner.gates.evidence import FINALIST, set_aside
 from tuner.job import Job, add_event
 from tuner.records import Arm, Confirmation, Round, document
 from tuner.rig import EngineError, Stand
@@ -33,7 +32,8 @@ async def confirm(job: Job) -> None:
         if arm == "finalist" and state.gate is None:
             stand.say("checking fidelity on all prompts")
             gate = await fidelity.check(stand.client, reference, job.limits, whole=True)
-            state = state.model_copy(update={"gate": gate})
+            with job.write() as (session, run):
+                state = state.model_copy(update={"gate": set_aside(session, run.id, FINALIST, gate)})
 
     contest = Contest(
         job.rig,
@@ -46,7 +46,7 @@ async def confirm(job: Job) -> None:
         may_repeat,
     )
     try:
-        async with asyncio.timeout(job.until_cut_off_s()):
+        async with job.limited(job.until_cut_off_s()):
             while not state.ended:
                 window_s = next_window_s(
                     job.spec, job.baseline.protocol, schedule, state.rounds, job.left_s()

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from deployer.routing import is_routed
 from search_space.errors import SetupError
-from store.tables import Deployment
+from store.tables import PENDING, WANTED, Deployment
 from tuner.ending import end_run
 from tuner.job import Job
 from tuner.records import document
@@ -21,6 +21,7 @@ _STARTING = "waiting for the supervisor and the gateway to serve it"
 async def deploy(job: Job) -> None:
     is_external = job.spec.policy == "recommend"
     deployment_id, said, stalled = None if is_external else _request(job), "", 0
+    withdrawn = None
     while deployment_id and not is_routed(job.lease.db, deployment_id):
         with job.lease.db.read() as session:
             deployment = session.get(Deployment, deployment_id)
@@ -28,21 +29,36 @@ async def deploy(job: Job) -> None:
             raise SetupError(
                 f"the winner could not be served: {deployment.error if deployment else 'deleted'}"
             )
-        if deployment.state not in ("starting", "live"):
-            break  # Something else has been asked for since.
-        is_starting = deployment.machine and deployment.state == "starting"
+        if deployment.state not in WANTED:
+            withdrawn = deployment.error if deployment.rolled_back_at and not deployment.live_at else None
+            break  # Else something else has been asked for since.
+        is_starting = deployment.machine and deployment.state == "starting" and not deployment.error
         if not is_starting and (stalled := stalled + 1) > _STALLED_S / _POLL_S:
             return  # The job goes back in line, so that it keeps no worker from other runs.
-        if (activity := _STARTING if deployment.machine else _UNPLACED) != said:
+        if (activity := _activity(deployment)) != said:
             job.say(said := activity)
         await asyncio.sleep(_POLL_S)
     with job.finish() as (session, run):
+        if withdrawn and (verdict := job.state.verdict):
+            run.verdict = document(
+                verdict.model_copy(update={"outcome": "kept", "reason": f"{verdict.reason} {withdrawn}"})
+            )
         end_run(
             session,
             run,
             "finished",
             "The run ended." if is_external else f"The endpoint {run.endpoint} is live.",
         )
+
+
+def _activity(row: Deployment) -> str:
+    if row.state == "canary" and row.canary:
+        return (
+            f"its canary has {share:.0%} of the sessions" if (share := row.canary["share"]) else "warming it"
+        )
+    if row.state == "starting" and row.error:
+        return f"waiting to be served: {row.error}"
+    return _STARTING if row.machine else _UNPLACED
 
 
 def _request(job: Job) -> str:
@@ -52,7 +68,7 @@ def _request(job: Job) -> str:
     with job.write() as (session, run):
         if earlier := session.scalar(select(Deployment.id).filter_by(run_id=run.id).limit(1)):
             return earlier
-        latest = current_deployment(session, run.endpoint, "starting")
+        latest = current_deployment(session, run.endpoint, *PENDING)
         # A user who rolled back or promoted while this run measured has the last word.
         if (
             latest

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from deployer.installs import get_build
 from deployer.models import declared_context
 from deployer.models.checkpoint_files import adapter_rank, checkpoint_facts
 from deployer.recipe import Recipe
+from deployer.tenants import tenants_of
 from profiler.meters import EnergyCounter
 from profiler.replay.script import Script
 from profiler.slo import Slo
@@ -16,15 +19,18 @@ from search_space.engines.base import ParsedFlags, Target
 from search_space.errors import BadInputError
 from search_space.features import Features, usual_tool_parser
 from search_space.hardware import visible_gpus
+from search_space.kernels.offer import Kernels
 from search_space.knob import Kind
 from store.tables import Deployment, Run
 from tuner.contenders import Contenders, builds_to_try
 from tuner.fleet import Needs, hardware_name
 from tuner.job import Job, add_event
+from tuner.kernels.tuning import tune_kernels, tuned_before, work_of
 from tuner.own_flags import own_flags
 from tuner.records import Setup, document
+from tuner.rig import holding
 from tuner.rollout import current_deployment
-from tuner.scripts import load_script
+from tuner.scripts import load_script, profile_of
 
 _UNSHOWN: dict[Kind, str] = {
     "speculation": "Speculation was left as it is: only real text can show it. Record text, or give --text.",
@@ -33,7 +39,7 @@ _UNSHOWN: dict[Kind, str] = {
 
 
 async def prepare(job: Job) -> None:
-    setup = make_setup(job)
+    setup = await make_setup(job)
     builds = ", ".join(f"{t.build.name} {t.build.version} ({t.build.origin})" for t in setup.targets)
     with job.finish() as (session, run):
         run.setup, run.needs = document(setup), document(needs_of(job, setup))
@@ -46,10 +52,11 @@ def needs_of(job: Job, setup: Setup) -> Needs:
     """From here on only workers like this one take part, or their results could not be compared."""
     builds = {target.build.name: target.build.version for target in setup.targets}
     found = {"hardware": setup.hardware, "accelerator": setup.target.build.accelerator, "builds": builds}
-    return Needs.model_validate(job.state.row.needs | found)
+    occupancy = max(map(setup.occupancy, (setup.incumbent, setup.stock.candidate)))
+    return Needs.model_validate(job.state.row.needs | found | {"occupancy": occupancy})
 
 
-def make_setup(job: Job) -> Setup:
+async def make_setup(job: Job) -> Setup:
     _check_machine(job)
     found = _contenders(job)
     stock, target = found.recipe, found.targets[0]
@@ -61,24 +68,34 @@ def make_setup(job: Job) -> Setup:
     )
     with job.lease.db.read() as session:
         serving = current_deployment(session, job.spec.name)
-        live = _live_candidate(job, session, serving, stock, found.targets) if serving else None
-    incumbent = live or stock.candidate.with_knobs(own_knobs)
+        live = _live_recipe(job, session, serving, stock, found.targets) if serving else None
+        barred = _rolled_back(session, stock, found.targets)
+    incumbent = live.candidate if live else stock.candidate.with_knobs(own_knobs)
+    kernels, kernel_notes = await _kernels(job, found, incumbent)
+    with_kernels = {"kernels": kernels.merged(live.kernels) if live else kernels}
+    stock = stock.model_copy(update=with_kernels)
     shown = {"speculation": script.is_real_text, "cache": script.knows_prefixes}
     unshown = [kind for kind in _UNSHOWN if not shown[kind]]
     knobs = [knob for own in found.targets for knob in get_engine(own.build.engine).declared]
-    rig = job.rig_for(stock, target.device)
-    return Setup(
-        targets=tuple(found.targets),
+    setup = Setup(
+        targets=tuple(own.model_copy(update=with_kernels) for own in found.targets),
         stock=stock,
         incumbent=incumbent,
-        servers=rig.servers(incumbent),
+        servers=[],
         hardware=hardware_name(job.settings),
         serving=serving.id if serving else None,
         held=tuple({knob.name: None for knob in knobs if knob.kind in unshown}),
+        barred=barred,
         turns_per_task=script.turns_per_session,
         price_per_hour=job.settings.price_per_hour,
-        notes=(*_engine_notes(found), *_traffic_notes(job, script), *(_UNSHOWN[kind] for kind in unshown)),
+        notes=(
+            *_engine_notes(found),
+            *kernel_notes,
+            *_traffic_notes(job, script),
+            *(_UNSHOWN[kind] for kind in unshown),
+        ),
     )
+    return setup.model_copy(update={"servers": job.rig_for(setup).servers(incumbent)})
 
 
 def _check_machine(job: Job) -> None:
@@ -127,9 +144,9 @@ def _features(job: Job, flags: ParsedFlags, script: Script) -> Features:
     )
 
 
-def _live_candidate(
+def _live_recipe(
     job: Job, session: Session, live: Deployment, stock: Recipe, targets: Sequence[Target]
-) -> Candidate | None:
+) -> Recipe | None:
     """What is live now, unless the user has since asked for another model, context, baseline or hardware."""
     run = session.get_one(Run, live.run_id)
     if run.spec.get("baseline") != job.spec.baseline or run.needs.get("hardware") != hardware_name(
@@ -138,11 +155,37 @@ def _live_candidate(
         return None
     recipe = Recipe.model_validate(live.recipe)
     competes = any(target.build.name == recipe.candidate.build for target in targets)
-    return (
-        recipe.candidate
-        if competes and recipe.model_copy(update={"candidate": stock.candidate}) == stock
-        else None
+    return recipe if competes and recipe.serving(stock.candidate) == stock else None
+
+
+def _rolled_back(session: Session, stock: Recipe, targets: Sequence[Target]) -> tuple[Candidate, ...]:
+    versions = {target.build.name: target.build.version for target in targets}
+    undone = select(Deployment).where(
+        Deployment.endpoint == stock.name, Deployment.rolled_back_at.is_not(None)
     )
+    return tuple(
+        recipe.candidate
+        for row in session.scalars(undone)
+        if (recipe := Recipe.model_validate(row.recipe)).models == stock.models
+        and versions.get(recipe.candidate.build) == row.configuration.get("version")
+    )
+
+
+async def _kernels(job: Job, found: Contenders, incumbent: Candidate) -> tuple[Kernels, list[str]]:
+    kernels, notes = Kernels(), []
+    for target in found.targets:
+        with job.lease.db.read() as session:
+            tenants = tenants_of(session, target.device)
+        if job.spec.kernels and tenants:
+            notes.append(f"The kernels were not tuned, since that would slow down {tenants[0].endpoint}.")
+        elif job.spec.kernels:
+            knobs = incumbent.knobs if incumbent.build == target.build.name else {}
+            listing = work_of(target, profile_of(job.lease.db, job.spec), knobs).listing()
+            entry = get_build(target.build.name, job.settings, job.say).entry
+            async with holding(target.device, job.say):
+                notes += tune_kernels(target, entry, listing, knobs, job.settings, job.say).notes
+        kernels = kernels.merged(tuned_before(target, job.settings))
+    return kernels, notes
 
 
 def _engine_notes(found: Contenders) -> Iterator[str]:

@@ -1,7 +1,5 @@
 """Under the cost objective: stock on each kind of hardware, to go on where tokens cost least."""
 
-import asyncio
-
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -14,15 +12,16 @@ from tuner.gates.fidelity import Answer
 from tuner.goals import Cost
 from tuner.job import Job, add_event
 from tuner.records import Survey, document
+from tuner.rig import holding
 from tuner.steps import baseline, prepare
 
 
 async def survey(job: Job) -> None:
     job.clock_runs = False
-    setup = prepare.make_setup(job)
-    rig = job.rig_for(setup.stock, setup.target.device)
+    setup = await prepare.make_setup(job)
+    rig = job.rig_for(setup)
     try:
-        async with rig.holding_device(), asyncio.timeout(job.until_cut_off_s()):
+        async with holding(rig.device, job.say), job.limited(job.until_cut_off_s()):
             job.clock_runs = True
             found, reference = await baseline.measure(job, setup, rig, job.baseline.protocol.slo)
     except TimeoutError:

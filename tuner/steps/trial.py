@@ -1,6 +1,5 @@
 """One trial: a race within the time for searching. A crash is a result too."""
 
-import asyncio
 import time
 
 from sqlalchemy import update
@@ -11,11 +10,13 @@ from search_space.errors import SetupError
 from store.home import disk_problem
 from store.tables import Trial
 from tuner.gates import fidelity
+from tuner.gates.evidence import set_aside
 from tuner.job import Job, add_event
 from tuner.race import Leader, Race
 from tuner.records import TrialResult, Tried, document
 from tuner.report import GateResult
 from tuner.rig import EngineError, Stand
+from tuner.sharing import NoRoomError
 from tuner.standing import trial_view
 
 _BORROWED_FROM_CONFIRMATION = 0.15
@@ -27,10 +28,14 @@ async def trial(job: Job) -> None:
     job.reference()  # Read now, so that the measuring needs no database.
     reserved_s = (1 - _BORROWED_FROM_CONFIRMATION) * job.schedule.confirm_s
     try:
-        async with asyncio.timeout(job.left_s() - reserved_s):
+        async with job.limited(job.left_s() - reserved_s):
             result = await _measure(job, number, candidate)
     except TimeoutError:
         result = TrialResult(status="stopped_early", reason="the time for searching ran out")
+    except NoRoomError as error:
+        if job.setup.occupancy(candidate) <= job.state.row.needs["occupancy"]:
+            raise
+        result = TrialResult(status="unfit", reason=f"not launched: {error}")
     except EngineError as error:
         result = TrialResult(status="crashed", reason=str(error), failure=error.kind)
     except (SetupError, OutOfTextError) as error:
@@ -48,6 +53,8 @@ def record(job: Job, result: TrialResult) -> None:
     knobs = ", ".join(f"{name}={value}" for name, value in candidate.knobs.items()) or "stock"
     described = f"{candidate.build}: {knobs}" if len(job.setup.targets) > 1 else knobs
     with job.finish() as (session, run):
+        if result.gate:
+            result = result.model_copy(update={"gate": set_aside(session, run.id, str(number), result.gate)})
         view = document(trial_view(job.goal, Tried(number, candidate, result)))
         ours = update(Trial).filter_by(run_id=run.id, number=number)
         session.execute(ours.values(result=document(result), view=view, finished_at=time.time()))

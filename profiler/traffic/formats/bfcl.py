@@ -3,24 +3,27 @@
 from collections.abc import Iterator
 from typing import Any
 
-from profiler.traffic.files.json_records import decoded
+from profiler.traffic.files.json_records import Record, decoded
 from profiler.traffic.formats.base import Format, TraceFile
 from profiler.traffic.formats.calls import Call, read_calls
-from profiler.traffic.formats.chat import sent_messages, tool_list
+from profiler.traffic.formats.chat import Message, sent_messages, tool_list
 
 _JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
 
 
+def question_of(row: Record) -> tuple[list[Message] | None, list[Any] | None]:
+    """Its messages and its tools. Servers refuse dots in a function's name."""
+    functions = [
+        function | {"name": function["name"].replace(".", "_"), "parameters": _schema(function["parameters"])}
+        for function in decoded(row["function"])
+    ]
+    return sent_messages(decoded(row["question"])[0]), tool_list(functions)
+
+
 def _calls(file: TraceFile) -> Iterator[Call]:
-    for row in file.records():
-        # Servers refuse dots in a function's name.
-        functions = [
-            function
-            | {"name": function["name"].replace(".", "_"), "parameters": _schema(function["parameters"])}
-            for function in decoded(row["function"])
-        ]
-        if messages := sent_messages(decoded(row["question"])[0]):
-            yield Call(file.line, messages=messages, tools=tool_list(functions))
+    for messages, tools in map(question_of, file.records()):
+        if messages:
+            yield Call(file.line, messages=messages, tools=tools)
         else:
             file.skip("an empty question")
 

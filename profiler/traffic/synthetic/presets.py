@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from profiler.traffic.synthetic import coding_agent, prose
+from profiler.traffic.synthetic import code_editing, coding_agent, prose
 from profiler.traffic.synthetic.rows import Row
 from search_space.errors import BadInputError
 
 _SESSIONS: dict[str, Callable[[int], Iterator[list[Row]]]] = {
     "coding-agent": coding_agent.sessions,
+    "code-editing": code_editing.sessions,
     "chat": prose.chat_sessions,
     "rag": prose.rag_sessions,
     "batch": prose.batch_sessions,

@@ -24,7 +24,7 @@ def prepare_tiny(recipe: Document, port: int, report: Callable[[str], None]) -> 
     return Launch([sys.executable, "-S", str(TINY_ENGINE), str(port), recipe["name"]])
 
 
-def deploy(db: Database, name: str, *, wait_for: Path | None = None, **columns: str) -> None:
+def deploy(db: Database, name: str, *, wait_for: Path | None = None, **columns: object) -> None:
     recipe = {"name": name} | ({"wait_for": str(wait_for)} if wait_for else {})
     columns.setdefault("machine", socket.gethostname())
     with db.write() as session:

@@ -9,9 +9,13 @@ import openai
 import pytest
 from aiohttp import web
 
+from deployer.front.balancer import session_of
 from deployer.gateway.app import create_app
+from deployer.gateway.completions import takes
+from deployer.gateway.recorder import Recorder
 from deployer.gateway.router import Router
-from deployer.routes import Route, RouteTable
+from deployer.processes import free_port
+from deployer.routes import Batch, Canary, Route, RouteTable
 from tests.deployer.serving.helpers import eventually, serving
 
 Script = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -27,17 +31,19 @@ class Gateway:
 
 
 @asynccontextmanager
-async def gateway_to(script: Script, key: str | None = None) -> AsyncIterator[Gateway]:
+async def gateway_to(
+    script: Script, key: str | None = None, recorder: Recorder | None = None, **options
+) -> AsyncIterator[Gateway]:
     engine = web.Application(handler_args={"handler_cancellation": True})
     engine.router.add_post("/{path:.*}", script)
     router = Router()
     async with (
         serving(engine) as engine_url,
-        serving(create_app(router, key=key, max_body_bytes=10_000)) as url,
+        serving(create_app(router, key=key, recorder=recorder, max_body_bytes=10_000)) as url,
         aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http,
         openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key or "unused", max_retries=0) as client,
     ):
-        route = Route(endpoint="chat", deployment_id="a", url=engine_url, live_at=0)
+        route = Route(endpoint="chat", deployment_id="a", url=engine_url, live_at=0, **options)
         router.adopt(RouteTable(version=1, routes=[route], unavailable=["restarting"]))
         yield Gateway(router, http, client)
 
@@ -207,3 +213,95 @@ async def test_connections_to_an_engine_are_not_capped() -> None:
     async with gateway_to(engine) as gateway:
         answers = await asyncio.gather(*(gateway.http.post(CHAT, json=BODY) for _ in range(together.parties)))
     assert {answer.status for answer in answers} == {418}
+
+
+async def test_beyond_the_queue_requests_get_429_and_those_in_it_their_turn() -> None:
+    release, arrived = asyncio.Event(), []
+
+    async def engine(request: web.Request) -> web.Response:
+        arrived.append(request)
+        await release.wait()
+        return await echo(request)
+
+    async with gateway_to(engine, max_in_flight=2, max_queue=1) as gateway:
+        sending = [asyncio.ensure_future(gateway.http.post(CHAT, json=BODY)) for _ in range(4)]
+        refused = await next(asyncio.as_completed(sending))
+        assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
+        await eventually(lambda: len(arrived) == 2)
+        release.set()
+        assert sorted(answer.status for answer in await asyncio.gather(*sending)) == [418, 418, 418, 429]
+
+
+def test_sessions_move_to_a_canary_by_its_share_and_stay() -> None:
+    def moved(share: float) -> set[int]:
+        canary = Canary(deployment_id="b", url="", share=share)
+        return {n for n in range(4000) if takes(canary, session_of(str(n), {}))}
+
+    assert set() == moved(0) < moved(0.05) < moved(0.5)
+    assert len(moved(0.25)) == pytest.approx(1000, rel=0.1)
+    first = [{"role": "system", "content": "Help."}, {"role": "user", "content": "Hi"}]
+    assert session_of(None, {"messages": first}) == session_of(None, {"messages": first * 2})
+
+
+def batches(recorder: Recorder) -> list[Batch]:
+    return [Batch.model_validate_json(path.read_bytes()) for path in sorted(recorder.spool.glob("*.json"))]
+
+
+async def test_the_incumbent_answers_for_a_canary_that_is_gone(tmp_path) -> None:
+    async def engine(_: web.Request) -> web.Response:
+        return web.json_response({})
+
+    recorder, canary = (
+        Recorder(tmp_path),
+        Canary(deployment_id="b", url=f"http://127.0.0.1:{free_port()}", share=1),
+    )
+    async with gateway_to(engine, recorder=recorder, canary=canary, adapters=("legal",)) as gateway:
+        assert (await gateway.http.post(CHAT, json=BODY)).status == 200
+        assert [model.id async for model in gateway.client.models.list()] == ["chat", "chat:legal"]
+    outcomes = [(own.deployment, own.failed) for batch in batches(recorder) for own in batch.outcomes]
+    assert outcomes == [("b", True), ("a", False)]
+
+
+@pytest.mark.parametrize("record_text", [False, True])
+async def test_a_request_is_recorded_with_its_text_only_if_asked(tmp_path, record_text: bool) -> None:
+    async def engine(request: web.Request) -> web.StreamResponse:
+        response = await begin_stream(request)
+        await response.write(delta('"completion_tokens": 99'))
+        timings = {"cache_n": 3, "prompt_n": 4, "predicted_n": 5, "draft_n": 6, "draft_n_accepted": 2}
+        await response.write(f"data: {json.dumps({'timings': timings})}\n\n".encode())
+        return response
+
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "c2VjcmV0" * 900}}
+    body = BODY | {"messages": [{"role": "user", "content": [{"text": "secret"}, image]}], "user": "someone"}
+    async with gateway_to(
+        engine, recorder=(recorder := Recorder(tmp_path)), record_text=record_text
+    ) as gateway:
+        await (await gateway.http.post(CHAT, json=body, headers={"X-Session-Id": "someone"})).read()
+    [batch] = batches(recorder)
+    [outcome], [request] = batch.outcomes, batch.requests
+    assert (request["input_tokens"], request["output_tokens"], outcome.drafted, outcome.accepted) == (
+        7,
+        5,
+        6,
+        2,
+    )
+    assert 0 < outcome.ttft <= outcome.e2e and not outcome.failed
+    assert ("secret" in str(batch), "c2VjcmV0" in str(batch), "someone" in str(batch)) == (
+        record_text,
+        record_text,
+        False,
+    )
+
+
+async def test_an_error_within_a_stream_is_a_failure_and_a_bad_request_is_none(tmp_path) -> None:
+    async def engine(request: web.Request) -> web.StreamResponse:
+        if (await request.json()).get("bad"):
+            return await echo(request)
+        response = await begin_stream(request)
+        await response.write(b'data: {"error": {"message": "out of memory"}}\n\n')
+        return response
+
+    async with gateway_to(engine, recorder=(recorder := Recorder(tmp_path))) as gateway:
+        for body in (BODY, BODY | {"bad": True}):
+            await (await gateway.http.post(CHAT, json=body)).read()
+    assert [own.failed for batch in batches(recorder) for own in batch.outcomes] == [True]

@@ -2,6 +2,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from socket import gethostname
 
+import aiohttp
 import httpx
 import psutil
 import pytest
@@ -129,3 +130,41 @@ async def test_deleting_the_endpoint_stops_its_engine(db: Database, harness: Har
         session.execute(delete(Endpoint))
     harness.reconciler.step()
     assert not engine.is_running()
+
+
+async def test_an_engine_that_hangs_is_started_again(db: Database, harness: Harness, monkeypatch) -> None:
+    monkeypatch.setattr("deployer.supervisor.engine.HEALTH_EVERY_S", 0.05)
+    monkeypatch.setattr("deployer.supervisor.engine.MISSES_OF_A_HANG", 2)
+    monkeypatch.setattr("deployer.processes.readiness.PROBE_TIMEOUT", aiohttp.ClientTimeout(total=0.5))
+    (hung := await harness.promote("a")).suspend()
+    await harness.step_until(lambda: "hangs" in (row(db, "a").error or ""))
+    harness.now += 1
+    assert (await harness.engine_of("a")) != hung and not hung.is_running()
+
+
+async def test_a_canary_that_dies_is_rolled_back(db: Database, harness: Harness) -> None:
+    old = await harness.promote("old")
+    deploy(db, "new", canary={"share": 0.25})
+    canary = await harness.engine_of("new")
+    assert route_table(db).routes[0].canary.share == 0.25
+    canary.kill()
+    await harness.step_until(lambda: row(db, "new").state == "retired")
+    assert row(db, "new").rolled_back_at and old.is_running() and route_table(db).routes[0].canary is None
+
+
+async def test_without_room_a_successor_waits_for_maintenance_and_then_takes_its_place(
+    db: Database, harness: Harness
+) -> None:
+    large = {"configuration": {"occupancy": 0.9}}
+    deploy(db, "old", **large)
+    old = await harness.engine_of("old")
+    deploy(db, "new", canary={"share": 0}, cause={"action": "promoted", "actor": "trimtab"}, **large)
+    await harness.step_until(lambda: "no maintenance window" in (row(db, "new").error or ""))
+    with db.write() as session:
+        session.get(Endpoint, "chat").spec = {"maintenance": "mon-sun"}
+    await harness.step_until(lambda: not route_table(db).routes)
+    harness.reconciler.step()
+    assert old.is_running() and row(db, "new").device is None
+    acknowledge(db, Acknowledgement(gateway="g", version=route_table(db).version))
+    await harness.engine_of("new")
+    assert (row(db, "new").state, old.is_running()) == ("live", False)

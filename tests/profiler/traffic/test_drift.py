@@ -1,4 +1,6 @@
+import math
 import random
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +29,38 @@ def test_the_same_traffic_does_not_drift_and_longer_prompts_do(profile):
     assert "too few" in compare(profile(0), profile(1, prompt=5000, requests=20)).notes[0]
 
 
-def test_a_rate_counts_only_over_whole_days(profile):
-    assert not compare(profile(0), profile(1, requests=1600)).drifted
-    assert "the rate" in compare(profile(0, hours=24), profile(1, requests=1600, hours=24)).reasons[0]
+def test_live_rates_count_only_against_a_whole_day(profile):
+    assert "the rate" in compare(profile(0), profile(1, requests=800)).reasons[0]
+    assert not compare(profile(0), profile(1, requests=1600), any_hour=True).drifted
+    day, busier = profile(0, hours=24), profile(1, requests=800, hours=24)
+    assert "the rate" in compare(day, busier, any_hour=True).reasons[0]
+
+
+@pytest.mark.parametrize(("requests", "drifted"), [(60, False), (300, False), (900, True)])
+def test_no_hour_of_the_daily_cycle_is_drift(profile, tmp_path, requests, drifted):
+    rng, path = random.Random(0), tmp_path / "day.csv"
+    hourly = [round(180 + 130 * math.sin(hour * math.pi / 12)) for hour in range(24)]
+    times = sorted(3600 * (hour + rng.random()) for hour, count in enumerate(hourly) for _ in range(count))
+    path.write_text("time,input_tokens,output_tokens\n" + "".join(f"{time},640,50\n" for time in times))
+    day, hour = profile_traffic(read_traffic([path], time_unit="s")), profile(0, requests=requests)
+    assert compare(day, hour, any_hour=True).drifted == compare(hour, day, any_hour=True).drifted == drifted
+
+
+def test_a_few_long_sessions_are_a_small_sample(tmp_path):
+    def of(lengths):
+        rows = (
+            f"{n * 100 + turn},s{n},{length},50\n" for n, length in enumerate(lengths) for turn in range(50)
+        )
+        (tmp_path / "log.csv").write_text("time,session,input_tokens,output_tokens\n" + "".join(rows))
+        return profile_traffic(read_traffic([tmp_path / "log.csv"], time_unit="s"))
+
+    assert not compare(of([100, 900, 200]), of([1500, 100, 800])).drifted
+    assert compare(of([100, 900, 200] * 40), of([1500, 100, 800] * 40)).drifted
+
+
+def test_chat_that_turns_to_code_editing_says_what_moved():
+    chat, editing = (profile_traffic(read_traffic([Path(name)])) for name in ("chat", "code-editing"))
+    assert {reason.partition(" went")[0] for reason in compare(chat, editing).reasons} >= {
+        "the mean session",
+        "prefix sharing",
+    }

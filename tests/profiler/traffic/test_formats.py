@@ -149,7 +149,7 @@ def test_a_model_is_kept_with_its_adapters(read: Read) -> None:
         read(content, model="other")
 
 
-@pytest.mark.parametrize("name", ["chat", "rag", "batch", "coding-agent"])
+@pytest.mark.parametrize("name", ["chat", "rag", "batch", "coding-agent", "code-editing"])
 def test_a_preset_is_read_by_its_name(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr("profiler.traffic.reading.PRESET_SESSIONS", 5)
     traffic = read_traffic([Path(name)])

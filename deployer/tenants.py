@@ -1,0 +1,82 @@
+"""The engines that serve on a device, the room that they leave, and pausing them to make more."""
+
+import time
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+from pydantic import BaseModel, ConfigDict
+from sqlalchemy import select, update
+from sqlalchemy.orm import Session
+
+from search_space.hardware import Device
+from store.hours import is_within
+from store.tables import RUNNING, Deployment, Document, Endpoint
+
+
+class Tenant(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    endpoint: str
+    deployment_id: str
+    engine: str
+    url: str | None
+    occupancy: float
+    """The estimated share of the device's memory that it holds."""
+    maintenance: str | None
+    time_zone: str
+
+    def may_pause(self, now: float) -> bool:
+        local = datetime.fromtimestamp(now, ZoneInfo(self.time_zone))
+        return self.maintenance is not None and is_within(self.maintenance, local)
+
+
+def footprint(device: Device) -> Document:
+    """A card's name is unique by itself; a core's is so only on its machine."""
+    return {"units": [unit if device.card else f"{device.machine}:{unit}" for unit in device.units]}
+
+
+def tenants_of(session: Session, device: Device) -> list[Tenant]:
+    units = set(footprint(device)["units"])
+    running = select(Deployment, Endpoint.spec).join(Endpoint).where(Deployment.state.in_(RUNNING))
+    return [
+        Tenant(
+            endpoint=row.endpoint,
+            deployment_id=row.id,
+            engine=row.configuration.get("serving", {}).get("engine", ""),
+            url=row.url,
+            occupancy=occupancy_of(row),
+            maintenance=spec.get("maintenance"),
+            time_zone=spec.get("time_zone", "UTC"),
+        )
+        for row, spec in session.execute(running.order_by(Deployment.id))
+        if row.device and units.intersection(row.device["units"])
+    ]
+
+
+def occupancy_of(row: Deployment) -> float:
+    return float(row.configuration.get("occupancy", 0))
+
+
+def has_room(tenants: Sequence[Tenant], occupancy: float) -> bool:
+    return not tenants or occupancy + sum(tenant.occupancy for tenant in tenants) <= 1
+
+
+def no_room(tenants: Sequence[Tenant], occupancy: float, now: float) -> str | None:
+    """Why an engine of this size can be started neither beside the tenants nor in their place."""
+    staying = [tenant for tenant in tenants if not tenant.may_pause(now)]
+    if has_room(staying, occupancy):
+        return None
+    own = max(staying, key=lambda tenant: tenant.occupancy)
+    window = (
+        f"its maintenance window is {own.maintenance} ({own.time_zone})"
+        if own.maintenance
+        else "it has no maintenance window"
+    )
+    return f"the engine of {own.endpoint} leaves no room on the device, and {window}"
+
+
+def pause(session: Session, deployment_ids: Collection[str], for_s: float) -> None:
+    """It lapses by itself, so that whoever dies while holding the room does not keep an endpoint down."""
+    paused = update(Deployment).where(Deployment.id.in_(deployment_ids))
+    session.execute(paused.values(paused_until=time.time() + for_s))

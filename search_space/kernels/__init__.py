@@ -1,0 +1,1 @@
+"""Kernel variants. Nothing is imported here: `triton/` must load where only torch and Triton exist."""

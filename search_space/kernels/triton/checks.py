@@ -1,0 +1,41 @@
+"""A kernel against the float32 reference. Nothing is timed before it has passed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .operations import Maker, Operation, Results, Shape
+
+_TINY = 1e-2
+
+
+def fault(
+    operation: Operation,
+    run: Callable[..., Any],
+    shapes: Sequence[Shape],
+    device: str,
+    own_reference: Callable[..., Any] | None = None,
+) -> str | None:
+    """A user's reference is held to ours, so it cannot vouch for a kernel that computes something else."""
+    for shape in shapes:
+        for size in (1.0, _TINY, operation.largest_size, 0.0):
+            inputs = operation.inputs(shape, Maker(device, size))
+            expected, where = operation.reference(*inputs), f"at {shape}, on values near {size:g}"
+            if own_reference:
+                theirs = own_reference(*operation.inputs(shape, Maker(device, size)))
+                if error := _error(theirs if isinstance(theirs, tuple) else (theirs,), expected, operation):
+                    return f"its reference {error} {where}"
+            if error := _error(operation.results(inputs, run(*inputs)), expected, operation):
+                return f"it {error} {where}"
+    return None
+
+
+def _error(found: Results, expected: Results, operation: Operation) -> str | None:
+    if [own.shape for own in found] != [own.shape for own in expected]:
+        return "gives the wrong shape"
+    for own, right in zip(found, expected, strict=True):
+        errors, sizes = (own.float() - right).norm(dim=1), right.norm(dim=1)
+        if not torch.all(errors <= operation.tolerance * sizes):  # Also if one is NaN.
+            return f"is wrong by {(errors / sizes.clamp_min(1e-30)).max().item():.2g}"
+    return None

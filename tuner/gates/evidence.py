@@ -1,0 +1,44 @@
+"""The prompts on which a candidate went wrong. They are stored apart, since results are kept longer."""
+
+import json
+
+from sqlalchemy import delete, select
+from sqlalchemy.orm import Session
+
+from profiler.replay.client import Body
+from store.tables import Evidence
+from tuner.report import Fault, GateResult
+
+FINALIST, STOCK = "finalist", "stock"
+MOST_FAULTS = 8
+_LONGEST_TEXT = 600
+
+
+def fault(prompt: Body, reference: str, candidate: str, why: str) -> Fault:
+    content = prompt["messages"][-1].get("content")
+    asked = content if isinstance(content, str) else json.dumps(content)
+    return Fault(prompt=_cut(asked), reference=_cut(reference), candidate=_cut(candidate), why=_cut(why))
+
+
+def set_aside(session: Session, run_id: str, subject: str, result: GateResult) -> GateResult:
+    subject = f"{subject}: {result.gate}"
+    session.execute(delete(Evidence).filter_by(run_id=run_id, subject=subject))
+    if result.faults:
+        content = result.model_dump(mode="json", include={"faults"})
+        session.add(Evidence(run_id=run_id, subject=subject, content=content))
+    return result.model_copy(update={"faults": []})
+
+
+class Faults:
+    def __init__(self, session: Session, run_id: str) -> None:
+        rows = session.scalars(select(Evidence).filter_by(run_id=run_id))
+        self._by_subject = {row.subject: row.content["faults"] for row in rows}
+
+    def given_to(self, subject: str, result: GateResult) -> GateResult:
+        own = self._by_subject.get(f"{subject}: {result.gate}", [])
+        return result.model_copy(update={"faults": list(map(Fault.model_validate, own))})
+
+
+def _cut(text: str) -> str:
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}"

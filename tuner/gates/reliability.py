@@ -1,0 +1,197 @@
+"""The reliability gate: does a candidate survive what production will do to it, and recover?"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from profiler.concurrency import together
+from profiler.replay.client import Body, Client, Record
+from tuner.gates.prose import Prose
+from tuner.report import Fault, GateResult
+
+NAME = "reliability"
+OVERLOAD = 1.25
+_ANSWER_TOKENS, _ABANDONED_TOKENS = 16, 256
+_FEW, _MOST_AT_ONCE = 8, 1024
+_LONGEST_FILL_S = 40.0
+_LEEWAY = 0.25
+"""Where the reference fails requests too, which of them fail is much a matter of chance."""
+_SLOWDOWN = 5
+"""Requests at once may take this many times as long as they would one after another."""
+
+
+@dataclass(frozen=True)
+class Demands:
+    burst: int
+    typical_tokens: int
+    longest_tokens: int
+    kv_tokens: int
+    overload_s: float = 10.0
+    patience_s: float = 30.0
+    """Is added to every time limit."""
+
+
+@dataclass(frozen=True)
+class Ordeal:
+    requests: int
+    errors: list[str]
+    recovered: bool
+    note: str = ""
+
+
+class Drills:
+    def __init__(self, client: Client, demands: Demands, seed: int) -> None:
+        self._client, self._demands, self._prose = client, demands, Prose(seed)
+        self._typical_s = self._longest_s = 0.0
+        self._stalled: list[Body] = []
+        self._note = ""
+
+    async def run(self, say: Callable[[str], None], only: Collection[str] | None = None) -> dict[str, Ordeal]:
+        """It ends at the first drill from which the server does not recover."""
+        drills: dict[str, Callable[[], Awaitable[list[Record]]]] = {
+            "the worst burst": self._burst,
+            "the longest prompt": self._longest,
+            "a full KV cache": self._fill,
+            "stalled sessions that return": self._return,
+            "a burst of retries": self._retries,
+            "cancelled requests": self._cancel,
+            "25% more load than its capacity": self._overload,
+        }
+        self._typical_s = await self._timed([self._typical()], limit_s=10 * self._demands.patience_s)
+        self._longest_s = self._typical_s * self._demands.longest_tokens / self._demands.typical_tokens
+        self._stalled = [self._typical() for _ in range(_FEW // 2)]
+        await self._at_once(self._stalled)
+        ordeals = {}
+        for name, drill in drills.items():
+            if only is None or name in only:
+                say(f"reliability, {name}")
+                self._note = ""
+                records = await drill()
+                errors = [own.error or "no answer in time" for own in records if not own.succeeded]
+                recovered = (await self._at_once([self._typical()]))[0].succeeded
+                ordeals[name] = Ordeal(len(records), errors, recovered, self._note)
+                if not recovered:
+                    break
+        return ordeals
+
+    async def _burst(self) -> list[Record]:
+        return await self._at_once([self._typical() for _ in range(min(self._demands.burst, _MOST_AT_ONCE))])
+
+    async def _longest(self) -> list[Record]:
+        began = time.monotonic()
+        records = await self._at_once([self._prose.prompt(self._demands.longest_tokens)], 4 * self._longest_s)
+        self._longest_s = time.monotonic() - began
+        return records
+
+    async def _fill(self) -> list[Record]:
+        length = self._demands.longest_tokens
+        needed = self._demands.kv_tokens * 5 // 4 // length + 1
+        count = min(needed, _MOST_AT_ONCE, max(_FEW, int(_LONGEST_FILL_S / self._longest_s)))
+        if count < needed:
+            self._note = f"in the time allowed, prompts for {count / needed:.0%} of its KV cache were sent"
+        return await self._at_once([self._prose.prompt(length) for _ in range(count)], self._longest_s)
+
+    async def _return(self) -> list[Record]:
+        turn = [{"role": "assistant", "content": "They are notes."}, {"role": "user", "content": "Go on."}]
+        return await self._at_once([{"messages": [*own["messages"], *turn]} for own in self._stalled])
+
+    async def _retries(self) -> list[Record]:
+        return await self._at_once([self._typical()] * _FEW)
+
+    async def _cancel(self) -> list[Record]:
+        """Half leave before their first token and half after. What they held must then be free for others."""
+
+        async def abandon(waits: bool) -> None:
+            record, body = Record(time.monotonic()), self._typical() | {"max_tokens": _ABANDONED_TOKENS}
+            stream = asyncio.create_task(self._client.stream(body, record))
+            try:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._limit_s(_FEW * self._typical_s)):
+                        await asyncio.sleep(0.02)
+                        while waits and not record.deltas and not stream.done():
+                            await asyncio.sleep(0.002)
+            finally:
+                stream.cancel()
+
+        await together(abandon(waits=n % 2 == 0) for n in range(2 * _FEW))
+        return await self._at_once([self._typical() for _ in range(_FEW // 2)], 4 * self._typical_s)
+
+    async def _overload(self) -> list[Record]:
+        """Its saturated rate is taken for its capacity, which cannot be higher."""
+        some = [self._typical() for _ in range(max(_FEW, min(self._demands.burst, _MOST_AT_ONCE)))]
+        rate = OVERLOAD * len(some) / await self._timed(some, self._limit_s(len(some) * self._typical_s))
+        count = min(_MOST_AT_ONCE, max(_FEW, round(rate * self._demands.overload_s)))
+        limit_s = self._limit_s(count / rate)
+
+        async def send_at(due_s: float, body: Body) -> Record:
+            await asyncio.sleep(due_s)
+            return await self._send(body, limit_s)
+
+        return await together([send_at(n / rate, self._typical()) for n in range(count)])
+
+    async def _timed(self, bodies: list[Body], limit_s: float) -> float:
+        began = time.monotonic()
+        await together(self._send(body, limit_s) for body in bodies)
+        return time.monotonic() - began
+
+    async def _at_once(self, bodies: list[Body], each_s: float | None = None) -> list[Record]:
+        limit_s = self._limit_s(len(bodies) * (each_s or self._typical_s))
+        return await together(self._send(body, limit_s) for body in bodies)
+
+    async def _send(self, body: Body, limit_s: float) -> Record:
+        record = Record(time.monotonic())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                await self._client.stream(body | {"max_tokens": _ANSWER_TOKENS, "temperature": 0}, record)
+        return record
+
+    def _limit_s(self, alone_s: float) -> float:
+        return self._demands.patience_s + _SLOWDOWN * alone_s
+
+    def _typical(self) -> Body:
+        return self._prose.prompt(self._demands.typical_tokens)
+
+
+def to_repeat(ordeals: Mapping[str, Ordeal]) -> list[str]:
+    """Requests may fail where the reference's do, as in too small a cache. So it meets those drills."""
+    return [name for name, own in ordeals.items() if own.errors and own.recovered]
+
+
+def judge(reference: Mapping[str, Ordeal], candidate: Mapping[str, Ordeal]) -> GateResult:
+    faults, remarks = [], [own.note for own in candidate.values() if own.note]
+    for name, own in candidate.items():
+        before = reference.get(name, Ordeal(1, [], recovered=True))
+        if not own.recovered or _share(own) > _share(before) + _LEEWAY * bool(before.errors):
+            why = f"requests failed in {name}" if own.recovered else f"it no longer answered after {name}"
+            faults.append(Fault(prompt=name, reference=_failures(before), candidate=_failures(own), why=why))
+        elif own.errors:
+            remarks.append(f"{len(own.errors)} failed in {name}, and {len(before.errors)} of the reference's")
+    requests, failed = (
+        sum(own.requests for own in candidate.values()),
+        sum(len(o.errors) for o in candidate.values()),
+    )
+    summary = [own.why for own in faults] or [
+        f"it came through {len(candidate)} drills of {requests} requests in all",
+        *remarks,
+    ]
+    return GateResult(
+        gate=NAME,
+        verdict="failed" if faults else "passed",
+        summary="; ".join(summary),
+        evidence={"drills": len(candidate), "requests": requests, "failed": failed},
+        faults=faults,
+    )
+
+
+def _share(ordeal: Ordeal) -> float:
+    return len(ordeal.errors) / ordeal.requests
+
+
+def _failures(ordeal: Ordeal) -> str:
+    return (
+        f"{len(ordeal.errors)} of {ordeal.requests} failed: {ordeal.errors[0]}"
+        if ordeal.errors
+        else "none failed"
+    )

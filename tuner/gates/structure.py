@@ -1,0 +1,67 @@
+"""The structure gate: do tool calls and JSON outputs parse and fit their schemas as often as before?"""
+
+import re
+from collections.abc import Sequence
+
+from profiler.replay.client import Body
+from profiler.traffic.files.json_records import as_object
+from tuner.gates.evidence import MOST_FAULTS, fault
+from tuner.gates.paired import Paired
+from tuner.gates.replies import Reply, misfit
+from tuner.report import GateResult, GateVerdict
+
+NAME = "structure"
+
+
+def is_structured(prompt: Body) -> bool:
+    return bool(prompt.get("tools")) or _wants_json(prompt)
+
+
+def flaw(prompt: Body, reply: Reply) -> str | None:
+    if reply.error:
+        return reply.error
+    functions = (as_object(as_object(tool).get("function")) for tool in prompt.get("tools") or ())
+    schemas = {str(own.get("name")): own.get("parameters") or {} for own in functions}
+    for name, arguments in reply.calls:
+        if name not in schemas:
+            return f"there is no tool {name!r}"
+        if why := misfit(arguments or "{}", schemas[name]):
+            return f"{name}: {why}"
+    if reply.calls:
+        return None
+    if schemas and prompt.get("tool_choice", "auto") not in ("auto", "none"):
+        return "a tool call was required, and none was made"
+    if any(re.search(rf'["=]{re.escape(name)}[">]', reply.text) for name in schemas):
+        return "a tool call was left in the text"
+    if _wants_json(prompt):
+        return misfit(reply.text, as_object(prompt["response_format"].get("json_schema")).get("schema", {}))
+    return None
+
+
+def judge(prompts: Sequence[Body], reference: Sequence[Reply], candidate: Sequence[Reply]) -> GateResult:
+    cases = [case for case in zip(prompts, reference, candidate, strict=True) if not case[1].error]
+    flaws = [(flaw(prompt, before), flaw(prompt, after)) for prompt, before, after in cases]
+    found = Paired.of([not before for before, _ in flaws], [not after for _, after in flaws])
+    if not found.reference:
+        summary = f"the reference gave no well-formed answer to {len(prompts)} prompts with tools or a schema"
+        return GateResult(gate=NAME, verdict="not_applicable", summary=summary)
+    verdict: GateVerdict = (
+        "passed" if found.lost <= found.gained else "failed" if found.is_clearly_worse else "inconclusive"
+    )
+    faults = [
+        fault(prompt, str(before), str(after), why)
+        for (prompt, before, after), (earlier, why) in zip(cases, flaws, strict=True)
+        if why and not earlier
+    ]
+    return GateResult(
+        gate=NAME,
+        verdict=verdict,
+        summary=f"{found.candidate} of {found.cases} well formed, and the reference {found.reference}",
+        evidence=found.evidence,
+        faults=[] if verdict == "passed" else faults[:MOST_FAULTS],
+    )
+
+
+def _wants_json(prompt: Body) -> bool:
+    wanted = prompt.get("response_format")
+    return isinstance(wanted, dict) and wanted.get("type") in ("json_object", "json_schema")

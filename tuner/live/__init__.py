@@ -1,0 +1,1 @@
+"""Staying on after the first answer: records, canaries, drift and the schedule."""

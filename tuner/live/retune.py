@@ -1,0 +1,85 @@
+"""Starting the runs that nobody asked for."""
+
+import time
+from dataclasses import dataclass
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from deployer.history import Happening, record
+from deployer.recipe import Models
+from profiler.traffic.drift import FEWEST_REQUESTS
+from search_space.errors import BadInputError
+from store.database import Database
+from store.settings import Settings
+from store.tables import Run
+from tuner.ending import end_run
+from tuner.live.drift import recent_traffic
+from tuner.live.records import Recent
+from tuner.report import ENDED, Cause
+from tuner.rollout import current_deployment, latest_finished
+from tuner.spec import TuneSpec
+from tuner.submission import MODEL_FIELDS, check, new_run
+from tuner.uploads import store_traffic
+
+_STALE_S = 23 * 3600
+
+
+@dataclass(frozen=True)
+class Retune:
+    """It is prepared outside any transaction, since reading traffic and pinning models take their time."""
+
+    spec: TuneSpec
+    models: Models
+
+    def start(self, session: Session, cause: Cause, reason: str, **changes: object) -> Run | None:
+        """The endpoint's row must be locked. A run that is under way stands for this one."""
+        unfinished = select(Run).where(Run.endpoint == self.spec.name, Run.phase.not_in(ENDED))
+        if run := session.scalars(unfinished.with_for_update(key_share=True)).first():
+            is_stale = time.time() - run.created_at > _STALE_S + self.spec.budget
+            if run.cause == "request" or run.phase == "deploy" or not is_stale:
+                return None
+            end_run(session, run, "cancelled", "The run waited a day, and a new one has fresher traffic.")
+        run = new_run(session, self.spec.model_copy(update=changes), self.models, cause)
+        record(
+            session,
+            run.endpoint,
+            Happening(action="run_started", actor="trimtab", reason=reason, run_id=run.id),
+        )
+        return run
+
+
+def prepare_retune(db: Database, settings: Settings, spec: TuneSpec, recent: Recent | None = None) -> Retune:
+    models = models_in_use(db, spec) or check(spec, settings, trusted=True)
+    spec = spec.model_copy(update={"budget": spec.retune_budget or spec.budget})
+    return Retune(on_recent_traffic(db, settings, spec, recent), models)
+
+
+def on_recent_traffic(
+    db: Database, settings: Settings, spec: TuneSpec, recent: Recent | None = None
+) -> TuneSpec:
+    """The drift window's, else all that is kept, else the traffic that was submitted."""
+    for window_s in (spec.drift_window, settings.keep_traffic_days * 86400):
+        if not (recent and len(recent.traffic) >= FEWEST_REQUESTS):
+            try:
+                recent = recent_traffic(db, settings, spec.name, window_s)
+            except BadInputError:
+                recent = None
+    if not (recent and len(recent.traffic) >= FEWEST_REQUESTS):
+        return spec
+    traffic_id, _ = store_traffic(db, settings, recent.traffic, recent.profile)
+    # What this endpoint has served needs no shrinking. What was pushed may be of a larger one.
+    shrink = 1 if recent.traffic.format == "trimtab" else spec.shrink
+    return spec.model_copy(update={"traffic": traffic_id, "objective": spec.goal, "shrink": shrink})
+
+
+def models_in_use(db: Database, spec: TuneSpec) -> Models | None:
+    """At the revisions that serve, unless the spec has since named other models."""
+    with db.read() as session:
+        serving = current_deployment(session, spec.name)
+        run = session.get(Run, serving.run_id) if serving else latest_finished(session, spec.name)
+    if run is None:
+        return None
+    ran = TuneSpec.model_validate(run.spec)
+    is_same = all(getattr(ran, name) == getattr(spec, name) for name in MODEL_FIELDS)
+    return Models.model_validate(run.pinned_model) if is_same else None
