@@ -1,6 +1,6 @@
 """What `trimtab kernels` does with its options."""
 
-from contextlib import ExitStack
+import asyncio
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +9,6 @@ from api.cli.order import make_spec
 from api.cli.terminal import console, print_json, say
 from api.cli.traffic import read_files
 from deployer.models.described import describe_model
-from deployer.processes import device_lock
 from deployer.recipe import Recipe
 from profiler.kernel_trace import measured_shares
 from profiler.traffic.profile import Profile, profile_traffic
@@ -20,8 +19,9 @@ from search_space.errors import BadInputError
 from search_space.hardware import described_device, detect_device
 from store.settings import Settings
 from tuner.contenders import builds_to_try
-from tuner.kernels.tuning import tune_kernels, work_of
+from tuner.kernels.tuning import Tuning, tune_kernels, work_of
 from tuner.own_flags import own_flags
+from tuner.rig import holding
 from tuner.spec import TuneSpec
 from tuner.submission import check
 
@@ -83,10 +83,12 @@ def show_tuning(asked: Asked, *, as_json: bool) -> None:
     )
     found = recipe.resolve(settings, say)
     listing = work_of(found.target, profile, knobs, asked.concurrency).listing(measured)
-    with ExitStack() as locks:
-        for lock in map(device_lock, found.target.device.units):
-            locks.enter_context(lock)
-        tuning = tune_kernels(found.target, found.installed.entry, listing, knobs, settings, say)
+
+    async def alone() -> Tuning:
+        async with holding(found.target.device, say):
+            return tune_kernels(found.target, found.installed.entry, listing, knobs, settings, say)
+
+    tuning = asyncio.run(alone())
     if as_json:
         print_json(tuning.model_dump(mode="json"))
     else:

@@ -77,6 +77,8 @@ def tune(
     record_text: Annotated[
         bool, typer.Option("--record-text", help="Keep the text of live requests.")
     ] = False,
+    max_in_flight: Annotated[int | None, option("N", "Requests that the gateway passes on at once.")] = None,
+    max_queue: Annotated[int | None, option("N", "Requests that may wait; further ones get 429.")] = None,
     canary: Annotated[str | None, option("TIME", "How long a new engine is a canary; 5m by default.")] = None,
     schedule: Annotated[
         str | None, option("CRON", "When to tune again, or off; '0 2 * * *' by default.")
@@ -133,6 +135,8 @@ def tune(
         min_agreement=min_agreement,
         task_tolerance=task_tolerance,
         record_text=record_text,
+        max_in_flight=max_in_flight,
+        max_queue=max_queue,
         canary=canary,
         schedule=schedule,
         time_zone=time_zone,

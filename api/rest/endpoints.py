@@ -1,6 +1,7 @@
 """Submitting, reading, changing and deleting endpoints."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Depends, Header, Path, Query, Request
@@ -122,8 +123,8 @@ def start_run(
     """Tune it again, by its stored spec and at the model's latest revision."""
     db, settings, spec = context.db, context.settings, TuneSpec.model_validate(endpoint.spec)
     granted = submission.Caller(caller.actor, trusted=True)  # The spec was checked when it was stored.
-    run_spec = on_recent_traffic(db, settings, spec) if recent else None
-    accepted = submission.submit(db, settings, spec, granted, replace=replace, key=key, run_spec=run_spec)
+    with on_recent_traffic(db, settings, spec) if recent else nullcontext(spec) as run_spec:
+        accepted = submission.submit(db, settings, spec, granted, replace=replace, key=key, run_spec=run_spec)
     return _submitted(spec.name, accepted, context, url)
 
 

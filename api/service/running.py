@@ -150,7 +150,7 @@ def _sweeps(
         (partial(place_deployments, db), 1.0),
         (partial(deliver_due, db, settings), 2.0),
         (partial(tend_canaries, db, settings), 1.0),
-        (partial(watch_promotions, db), 5.0),
+        (partial(watch_promotions, db), 10.0),
         (lambda: fire_due(db, settings) if keep_tuned.is_set() else None, 5.0),
         (lambda: watch_endpoints(db, settings) if keep_tuned.is_set() else None, 5.0),
         (partial(tidy_database, db, settings), 3600.0),

@@ -41,6 +41,8 @@ class Passage:
 
     def see(self, chunk: bytes) -> None:
         self._tail.append(chunk)
+        if chunk.endswith(b"[DONE]\n\n"):  # A client may hang up on this, before the engine has closed.
+            self.end()
         for text in _OUTPUT.findall(chunk):
             self._output_bytes += len(text)
             if self._first is None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from pydantic import BaseModel
+from scipy.special import stdtrit
 
 from profiler.traffic.distribution import Distribution
 from profiler.traffic.profile import Profile
@@ -15,7 +16,8 @@ DAY_S = 22 * 3600
 _FACTOR = 1.5
 _BURST_FACTOR = 2.0
 _SHARE_POINTS = 0.15
-_SIGMAS = 3.0
+_CONFIDENCE = 0.99865
+"""Three standard errors, where the draws are many."""
 _FEWEST_FOR_BURSTS = 500
 
 
@@ -38,7 +40,7 @@ def compare(old: Profile, new: Profile, *, any_hour: bool = False) -> Drift:
 
 def share_moved(before: float, after: float, draws_before: float, draws_after: float) -> bool:
     error = math.sqrt(before * (1 - before) / draws_before + after * (1 - after) / draws_after)
-    return abs(after - before) >= max(_SHARE_POINTS, _SIGMAS * error)
+    return abs(after - before) >= max(_SHARE_POINTS, _sigmas(draws_before + draws_after) * error)
 
 
 @dataclass
@@ -47,20 +49,24 @@ class _Comparison:
     new: Profile
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def sigmas(self) -> float:
+        return _sigmas(_draws(self.old) + _draws(self.new))
+
     def lengths(self) -> Iterator[str]:
         """Counts are compared with counts and estimates with estimates, wherever both sides have them."""
         for name, called in (("input_tokens", "prompt"), ("output_tokens", "answer")):
             kinds = [(getattr(own, name), getattr(own, f"estimated_{name}")) for own in (self.old, self.new)]
             mixed = [next(filter(None, own), None) for own in kinds]
             if pair := next((own for own in (*zip(*kinds, strict=True), mixed) if all(own)), None):
-                yield from _mean_moved(f"the mean {called}", pair[0], pair[1], "tokens")
+                yield from _mean_moved(f"the mean {called}", pair[0], pair[1], "tokens", self.sigmas)
             else:
                 self.notes.append(f"The {called}s' lengths were not compared: one side lacks them.")
 
     def depth(self) -> Iterator[str]:
         before, after = self.old.turns_per_session, self.new.turns_per_session
         if before and after and (self.old.sessions is None) == (self.new.sessions is None):
-            yield from _mean_moved("the mean session", before, after, "turns")
+            yield from _mean_moved("the mean session", before, after, "turns", self.sigmas)
         elif before or after:
             self.notes.append("Session depth was not compared: only one side names its sessions.")
 
@@ -83,7 +89,7 @@ class _Comparison:
             before = _nearest(after, old)
         elif whole == [False, True]:
             after = _nearest(before, new)
-        if _moved(before, after, math.hypot(_count_error(old), _count_error(new))):
+        if _moved(before, after, self.sigmas * math.hypot(_count_error(old), _count_error(new))):
             yield f"the rate went from {old.requests_per_s:,.3g} to {new.requests_per_s:,.3g} requests/s"
 
     def bursts(self) -> Iterator[str]:
@@ -113,15 +119,21 @@ class _Comparison:
                 yield f"{called} went from {before:.0%} to {after:.0%}"
 
 
-def _mean_moved(called: str, before: Distribution, after: Distribution, unit: str) -> Iterator[str]:
+def _mean_moved(
+    called: str, before: Distribution, after: Distribution, unit: str, sigmas: float
+) -> Iterator[str]:
     if before.mean and after.mean:
         error = math.hypot(before.mean_error / before.mean, after.mean_error / after.mean)
-        if _moved(before.mean, after.mean, error):
+        if _moved(before.mean, after.mean, sigmas * error):
             yield f"{called} went from {round(before.mean, 1):,g} to {round(after.mean, 1):,g} {unit}"
 
 
-def _moved(before: float, after: float, relative_error: float) -> bool:
-    return abs(math.log(after / before)) >= max(math.log(_FACTOR), _SIGMAS * relative_error)
+def _sigmas(draws: float) -> float:
+    return float(stdtrit(max(1, draws / 2 - 1), _CONFIDENCE))
+
+
+def _moved(before: float, after: float, margin: float) -> bool:
+    return abs(math.log(after / before)) >= max(math.log(_FACTOR), margin)
 
 
 def _nearest(rate: float, day: Profile) -> float:

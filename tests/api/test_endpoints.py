@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from pydantic import SecretStr
 from sqlalchemy import update
-from tuner.drift import announce_drift
 
 from api.cli.main import run
 from store.tables import Run
@@ -122,19 +121,16 @@ def test_an_upload_lives_as_long_as_an_endpoint_uses_it(api, submit):
     assert api.get(f"traffic/{traffic}").status_code == 404
 
 
-def test_drift_is_told_once(api, submit, context):
+def test_pushed_traffic_is_compared_with_what_was_tuned_on(api, submit, context):
     api.post("streams/before/v1/traces", json=otlp_export(range(250)))
     submit(traffic=api.post("streams/before/traffic").json()["id"])
     with context.db.write() as session:
         session.execute(update(Run).values(phase="finished"))
-    assert "Nothing was pushed" in api.get("endpoints/chat/drift").json()["notes"][0]
+    assert "No request was served or pushed" in api.get("endpoints/chat/drift").json()["notes"][0]
     api.post("streams/chat/v1/traces", json=otlp_export(range(250), input_tokens=900))
     assert api.get("endpoints/chat/drift").json()["reasons"] == [
         "the mean prompt went from 300 to 900 tokens"
     ]
-    for _ in range(2):
-        announce_drift(context.db, context.settings)
-    assert [own["action"] for own in api.get("endpoints/chat/history").json()] == ["drifted", "created"]
 
 
 def test_metrics_count_runs_and_requests(api, submit):

@@ -8,14 +8,16 @@ import pytest
 from sqlalchemy import select
 
 from deployer.tenants import Tenant
+from profiler.slo import Slo
 from store.database import lock
 from store.jobs import Waiting
-from store.tables import Endpoint, Run, Served
+from store.tables import Deployment, Endpoint, Run, Served
 from tests.deployer.models.fakes import write_gguf
 from tests.support.fleets import questions
 from tuner.ending import end_run
 from tuner.fleet import Needs, Offer, announce, may_take, obstacle, room_for
 from tuner.live import records
+from tuner.live.canary import watch_promotions
 from tuner.live.schedule import fire_due
 from tuner.live.watch import watch_endpoints
 
@@ -186,3 +188,49 @@ def test_trials_take_a_spare_device_else_share_else_wait_for_maintenance():
     assert "no maintenance window" in obstacle(job, large, 0)
     assert "02:00-04:00 (Asia/Tokyo)" in obstacle(job, windowed, 3 * HOUR)
     assert obstacle(job, windowed, 18 * HOUR) is None
+
+
+def deploy(live, slo, **columns):
+    serving = {"serving": {"engine": "vllm", "knobs": {}}, "version": "1", "servers": [], "cards": 0}
+    configuration = serving | {"accelerator": "cpu", "slo": Slo.parse(slo).model_dump()}
+    with live.db.write() as session:
+        run_id = live.runs()[0]["id"]
+        session.add(Deployment(endpoint="chat", run_id=run_id, configuration=configuration, **columns))
+
+
+def outcomes(live, deployment, minutes_ago, **fields):
+    own = [{"at": time.time() - 60 * minutes_ago + n, "deployment": deployment, **fields} for n in range(80)]
+    live.serve(words=0, outcomes=own, requests=[{"input_tokens": 10, "output_tokens": 8}] * 80)
+
+
+@embedded_only
+def test_missing_the_slo_and_losing_drafts_are_drift_until_a_run_has_seen_them(live):
+    deploy(live, {"ttft_p90": "1s"}, id="d", state="live", live_at=1, recipe={})
+    outcomes(live, "d", 23 * 60, ttft=0.1, drafted=10, accepted=8)
+    outcomes(live, "d", 60, ttft=2.0, drafted=10, accepted=8)
+    live.look(3)
+    assert live.told()[0].endswith("ttft_p90 <= 1 s held for 50% of the requests, and should for 90%")
+    live.finish()
+    assert not live.api.get("endpoints/chat/drift").json()["drifted"]
+    outcomes(live, "d", 30, ttft=0.1, drafted=40, accepted=0)
+    assert live.api.get("endpoints/chat/drift").json()["reasons"] == ["draft acceptance went from 80% to 27%"]
+
+
+@embedded_only
+@pytest.mark.parametrize(
+    ("later", "why"),
+    [({"ttft": 0.2}, None), ({"ttft": 2.0}, "missed ttft_p90"), ({"failed": True}, "failed")],
+)
+def test_harm_soon_after_a_promotion_rolls_it_back(live, later, why):
+    for name, state, live_at in (("0a", "retired", 1), ("0b", "live", time.time() - 300)):
+        cause = {"action": "promoted"}
+        deploy(
+            live, {"ttft_p90": "1s"}, id=name, state=state, live_at=live_at, recipe={"is": name}, cause=cause
+        )
+    outcomes(live, "0a", 10, ttft=0.2)
+    outcomes(live, "0b", 4, **later)
+    for _ in range(2):
+        watch_promotions(live.db)
+    with live.db.read() as session:
+        asked = session.scalars(select(Deployment).filter_by(state="starting")).all()
+    assert [(row.recipe, why in row.cause["reason"]) for row in asked] == [({"is": "0a"}, True)] * bool(why)

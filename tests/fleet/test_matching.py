@@ -14,7 +14,7 @@ BERLIN = ZoneInfo("Europe/Berlin")
 
 
 def waiting(kind="trial", **needs):
-    return Waiting("job", "run", kind, "", Needs(**needs).model_dump(), False)
+    return Waiting("job", "run", kind, "", Needs(**needs).model_dump(), 0, False)
 
 
 @pytest.mark.parametrize(

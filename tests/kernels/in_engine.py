@@ -1,6 +1,7 @@
 """Checks in an engine's own environment: `in_engine.py NAME [ARGUMENT...]`. Each prints JSON last."""
 
 import json
+import logging
 import sys
 from unittest import mock
 
@@ -52,7 +53,7 @@ def load_tiles(engine, device_name):
         from sglang.srt.plugins import load_plugins
 
         sglang.srt.utils.get_device_name = lambda *_: device_name
-        __import__("logging").basicConfig(level="INFO")
+    logging.basicConfig(level="INFO", force=True)  # As in their servers.
     load_plugins()
     return [
         engines.present_config(engine, "moe", Shape(8, 768, 2048, 128, 8, None)),
@@ -68,7 +69,7 @@ def load_plug_in():
     from vllm.model_executor.layers.linear import UnquantizedLinearMethod
     from vllm.plugins import load_general_plugins
 
-    from search_space.kernels.triton.checks import fault
+    from search_space.kernels.triton.checks import fault, mend_interpreter
     from search_space.kernels.triton.operations import OPERATIONS, Shape
 
     norm = "(Tensor! out, Tensor x, Tensor weight, Tensor! scale, float epsilon, Tensor? b, Tensor!? r"
@@ -86,6 +87,7 @@ def load_plug_in():
     from search_space.kernels.triton import engines
 
     found = {}
+    mend_interpreter()
     for operation in ("add_norm_quant", "silu_mul_quant"):
         for rows in (3, 5):
             shape, kernel = Shape(rows, 256, fp8="block"), engines.kernel("vllm", operation)

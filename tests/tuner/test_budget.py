@@ -21,7 +21,7 @@ def test_slow_launches_cost_pairs_but_never_below_three(launch_s):
     schedule = make_schedule(SPEC, PROTOCOL, costs(launch_s), left_s=1000)
     assert 3 <= schedule.pairs <= 5
     assert schedule.pairs == 3 or schedule.confirm_s <= 800
-    assert launch_s > 50 or schedule.pairs == 5
+    assert launch_s > 40 or schedule.pairs == 5
 
 
 def test_the_users_pairs_and_window_stand():

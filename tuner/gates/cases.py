@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from profiler.replay.client import Body
 from tuner.gates.replies import Reply, misfit
@@ -24,7 +24,7 @@ class Case(BaseModel):
     exact: str | None = None
     contains: list[str] = []
     json_schema: dict[str, Any] | None = None
-    calls: list[tuple[str, Accepted]] | None = None
+    calls: list[tuple[str, Accepted]] | None = Field(default=None, max_length=MOST_CALLS)
     """In any order. An empty list means that no tool may be called."""
 
     def mistake(self, reply: Reply) -> str | None:

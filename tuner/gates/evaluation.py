@@ -13,7 +13,7 @@ from profiler.traffic.files.source import Source
 from profiler.traffic.formats.bfcl import question_of
 from profiler.traffic.formats.chat import request_settings, sent_messages, tool_list
 from search_space.errors import BadInputError
-from tuner.gates.cases import MOST_CALLS, Case
+from tuner.gates.cases import Case
 
 MOST_CASES = 20_000
 LARGEST_MIB = 64
@@ -47,8 +47,6 @@ def read_cases(paths: Sequence[Path], label: str | None = None) -> list[Case]:
             raise source.error(f"the field {error} is missing.", line) from None
         except (ValueError, TypeError, AttributeError, IndexError, RecursionError) as error:
             raise source.error(f"{error}.", line) from None
-        if cases and len(cases[-1].calls or ()) > MOST_CALLS:
-            raise source.error(f"a case may expect at most {MOST_CALLS} calls.", line)
     if not 0 < len(cases) <= MOST_CASES:
         raise BadInputError(f"{label or paths[0]}: it has {len(cases):,} cases; give 1 to {MOST_CASES:,}.")
     return cases

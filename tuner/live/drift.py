@@ -28,6 +28,7 @@ _ATTAINMENT_POINTS = 0.1
 class Vitals(Record):
     """How live requests were served."""
 
+    deployment: str | None = None
     acceptance: float | None = None
     attainment: dict[str, float] = {}
     """The share of the requests that met each term of the SLO."""
@@ -52,7 +53,7 @@ def recent_traffic(db: Database, settings: Settings, name: str, window_s: float)
 
 
 def look(db: Database, settings: Settings, spec: TuneSpec, usual: Vitals, upload: str | None = None) -> Look:
-    """`usual` is how it was served when it was last tuned. `upload` is compared in place of live traffic."""
+    """`usual` is from its last drift. `upload` is compared in place of live traffic."""
     uploaded = stored_profile(db, upload) if upload else None
     with db.read() as session:
         if (run := latest_finished(session, spec.name)) is None:
@@ -87,7 +88,7 @@ def _serving(session: Session, spec: TuneSpec, usual: Vitals) -> tuple[Vitals, l
         return Vitals(), []
     since = max(time.time() - spec.drift_window, live.live_at or 0)
     seen = [own for own in outcomes(session, spec.name, since) if own.deployment in (live.id, "")]
-    reasons, attainment = [], {}
+    reasons, attainment, usual = [], {}, usual if usual.deployment == live.id else Vitals()
     for term in harm.live_terms(Deployed.model_validate(live.configuration).slo):
         if len(missed := harm.misses(seen, term)) >= FEWEST_REQUESTS:
             attainment[term.name] = now = 1 - sum(missed) / len(missed)
@@ -99,7 +100,7 @@ def _serving(session: Session, spec: TuneSpec, usual: Vitals) -> tuple[Vitals, l
         before = _confirmed_acceptance(session, live) if usual.acceptance is None else usual.acceptance
         if before is not None and share_moved(before, acceptance, len(seen), len(seen)):
             reasons.append(f"draft acceptance went from {before:.0%} to {acceptance:.0%}")
-    return Vitals(acceptance=acceptance, attainment=attainment), reasons
+    return Vitals(deployment=live.id, acceptance=acceptance, attainment=attainment), reasons
 
 
 def _acceptance(accepted: float, drafted: float) -> float | None:

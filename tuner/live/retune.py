@@ -1,6 +1,8 @@
 """Starting the runs that nobody asked for."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from sqlalchemy import select
@@ -8,19 +10,21 @@ from sqlalchemy.orm import Session
 
 from deployer.history import Happening, record
 from deployer.recipe import Models
+from deployer.retention import DAY_S
 from profiler.traffic.drift import FEWEST_REQUESTS
 from search_space.errors import BadInputError
 from store.database import Database
 from store.settings import Settings
 from store.tables import Run
 from tuner.ending import end_run
+from tuner.errors import ConflictError, NotFoundError
 from tuner.live.drift import recent_traffic
 from tuner.live.records import Recent
 from tuner.report import ENDED, Cause
 from tuner.rollout import current_deployment, latest_finished
 from tuner.spec import TuneSpec
 from tuner.submission import MODEL_FIELDS, check, new_run
-from tuner.uploads import store_traffic
+from tuner.uploads import delete_upload, store_traffic
 
 _STALE_S = 23 * 3600
 
@@ -49,28 +53,39 @@ class Retune:
         return run
 
 
-def prepare_retune(db: Database, settings: Settings, spec: TuneSpec, recent: Recent | None = None) -> Retune:
+@contextmanager
+def prepared(
+    db: Database, settings: Settings, spec: TuneSpec, recent: Recent | None = None
+) -> Iterator[Retune]:
     models = models_in_use(db, spec) or check(spec, settings, trusted=True)
-    spec = spec.model_copy(update={"budget": spec.retune_budget or spec.budget})
-    return Retune(on_recent_traffic(db, settings, spec, recent), models)
+    with on_recent_traffic(db, settings, spec, recent) as own:
+        yield Retune(own.model_copy(update={"budget": spec.retune_budget or spec.budget}), models)
 
 
+@contextmanager
 def on_recent_traffic(
     db: Database, settings: Settings, spec: TuneSpec, recent: Recent | None = None
-) -> TuneSpec:
-    """The drift window's, else all that is kept, else the traffic that was submitted."""
-    for window_s in (spec.drift_window, settings.keep_traffic_days * 86400):
-        if not (recent and len(recent.traffic) >= FEWEST_REQUESTS):
-            try:
+) -> Iterator[TuneSpec]:
+    """The drift window's, else all that is kept, else what was submitted. The copy is kept only by a run."""
+    for window_s in (spec.drift_window, settings.keep_traffic_days * DAY_S):
+        if not _is_enough(recent):
+            with suppress(BadInputError):
                 recent = recent_traffic(db, settings, spec.name, window_s)
-            except BadInputError:
-                recent = None
-    if not (recent and len(recent.traffic) >= FEWEST_REQUESTS):
-        return spec
+    if not (recent and _is_enough(recent)):
+        yield spec
+        return
     traffic_id, _ = store_traffic(db, settings, recent.traffic, recent.profile)
     # What this endpoint has served needs no shrinking. What was pushed may be of a larger one.
     shrink = 1 if recent.traffic.format == "trimtab" else spec.shrink
-    return spec.model_copy(update={"traffic": traffic_id, "objective": spec.goal, "shrink": shrink})
+    try:
+        yield spec.model_copy(update={"traffic": traffic_id, "objective": spec.goal, "shrink": shrink})
+    finally:
+        with suppress(ConflictError, NotFoundError):
+            delete_upload(db, traffic_id)
+
+
+def _is_enough(recent: Recent | None) -> bool:
+    return recent is not None and len(recent.traffic) >= FEWEST_REQUESTS
 
 
 def models_in_use(db: Database, spec: TuneSpec) -> Models | None:

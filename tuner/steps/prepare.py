@@ -132,11 +132,16 @@ def _contenders(job: Job) -> Contenders:
 
 def _features(job: Job, flags: ParsedFlags, script: Script) -> Features:
     spec, models, cache = job.spec, job.state.models, job.settings.cache
-    parser = spec.tool_parser or flags.features.tool_parser
+    # Traffic that happens to hold no tool call or image must not take those away from a live endpoint.
+    with job.lease.db.read() as session:
+        serving = current_deployment(session, spec.name)
+        same_model = serving and session.get_one(Run, serving.run_id).spec["model"] == spec.model
+    now = Recipe.model_validate(serving.recipe).features if serving and same_model else Features()
+    parser = spec.tool_parser or flags.features.tool_parser or now.tool_parser
     has_own_parser = {"--tool-call-parser", "--tool_parser"} & set(flags.candidate.fixed_flags)
     if script.offers_tools and not (parser or has_own_parser or models.model.stock.is_gguf):
         parser = usual_tool_parser(checkpoint_facts(models.model, cache, job.say))
-    limits = (spec.images, flags.features.images, script.most_images or None)
+    limits = (spec.images, flags.features.images, max(script.most_images, now.images or 0) or now.images)
     return Features(
         tool_parser=parser,
         images=next((limit for limit in limits if limit is not None), None),

@@ -1,5 +1,6 @@
 """A kernel against the float32 reference. Nothing is timed before it has passed."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,3 +40,16 @@ def _error(found: Results, expected: Results, operation: Operation) -> str | Non
         if not torch.all(errors <= operation.tolerance * sizes):  # Also if one is NaN.
             return f"is wrong by {(errors / sizes.clamp_min(1e-30)).max().item():.2g}"
     return None
+
+
+def mend_interpreter() -> None:
+    """Triton's interpreter cuts a float down to FP8, which doubles the error of a card's rounding."""
+    interpreter: Any = importlib.import_module("triton.runtime.interpreter")
+    convert = interpreter._convert_float
+
+    def rounding(values: Any, source: Any, target: Any, mode: Any) -> Any:
+        if source.is_fp32() and target.is_fp8e4nv():
+            return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        return convert(values, source, target, mode)
+
+    interpreter._convert_float = rounding

@@ -3,6 +3,7 @@
 A question names a `task`, and a kernel: by `file` and `name`, or else the `engine`'s own for an `operation`.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,7 @@ import triton
 
 from ..isolated import Document, answer
 from . import engines
-from .checks import fault
+from .checks import fault, mend_interpreter
 from .operations import OPERATIONS, Maker, Shape, odd_shapes
 from .plugin import variants_in
 from .timing import Call, median_seconds
@@ -84,5 +85,7 @@ def _rivals(question: Document, inputs: tuple[Any, ...]) -> dict[str, Call]:
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        mend_interpreter()
     tasks = {task.__name__: task for task in (describe, survey, present, measure)}
     answer(lambda question: tasks[question["task"]](question))

@@ -1,0 +1,50 @@
+"""What has changed around an endpoint: its workers' engines and hardware, and its model's revision."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sqlalchemy.orm import Session
+
+from deployer.recipe import Models
+from search_space.errors import BadInputError, SetupError
+from store.database import Database
+from store.settings import Settings
+from store.tables import Run
+from tuner.fleet import Needs, online_offers
+from tuner.live.retune import models_in_use
+from tuner.report import Cause
+from tuner.rollout import current_deployment
+from tuner.spec import TuneSpec
+from tuner.submission import check
+
+
+@dataclass(frozen=True)
+class Change:
+    cause: Cause
+    reason: str
+    """It also tells one change from another."""
+    hardware: str | None = None
+    models: Models | None = None
+
+
+def among_workers(session: Session, spec: TuneSpec, latest: Run) -> Iterator[Change]:
+    serving = current_deployment(session, spec.name)
+    needs = Needs.model_validate(session.get_one(Run, serving.run_id).needs if serving else latest.needs)
+    tried = {**needs.builds, **latest.needs.get("builds", {})}
+    anywhere = Needs(builds=dict.fromkeys(needs.builds), priced=needs.priced)
+    for offer in online_offers(session).values():
+        if offer.hardware == needs.hardware:
+            for build, version in offer.builds.items():
+                if tried.get(build) != version and (build in spec.engines or not spec.engines):
+                    yield Change("engine", f"A worker now has {build} {version}.")
+        elif not spec.hardware and not anywhere.unmet(offer):
+            yield Change("hardware", f"A new kind of worker is online: {offer.hardware}.", offer.hardware)
+
+
+def in_the_model(db: Database, settings: Settings, spec: TuneSpec) -> Iterator[Change]:
+    with contextlib.suppress(BadInputError, SetupError):  # A hub that is out of reach has no news.
+        in_use, latest = models_in_use(db, spec), check(spec, settings, trusted=True)
+        pairs = zip(in_use.all if in_use else (), latest.all, strict=False)
+        if news := [f"{new.label} {new.revision[:12]}" for old, new in pairs if old.revision != new.revision]:
+            yield Change("revision", f"There is a new revision: {', '.join(news)}.", models=latest)
