@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import re
 import zlib
 from collections import Counter
@@ -39,6 +40,8 @@ def measured_shares(path: Path) -> dict[str, float]:
         raise BadInputError(f"cannot read the trace {path}: {error}") from None
     except (LookupError, TypeError, AttributeError):
         raise BadInputError(f"{path} is not a trace of PyTorch's profiler") from None
+    if not all(0 <= time < math.inf for time in shares.values()):
+        raise BadInputError(f"{path}: a kernel's duration is no number of zero or more")
     if (total := sum(shares.values())) <= 0:
         raise BadInputError(f"{path} holds no GPU kernel; profile with CUDA activities")
     return {kind: time / total for kind, time in shares.most_common()}

@@ -53,6 +53,8 @@ def load_tiles(engine, device_name):
         from sglang.srt.plugins import load_plugins
 
         sglang.srt.utils.get_device_name = lambda *_: device_name
+        # Only the first rank of a server logs what it loaded.
+        torch.distributed.is_initialized, torch.distributed.get_rank = lambda: True, lambda *_: 0
     logging.basicConfig(level="INFO", force=True)  # As in their servers.
     load_plugins()
     return [

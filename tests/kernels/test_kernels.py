@@ -82,7 +82,13 @@ def test_list_says_what_bounds_each_shape_and_takes_measured_shares(tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("{", "cannot read"), ("{}", "not a trace"), ("[]", "no GPU kernel")]
+    ("text", "cause"),
+    [
+        ("{", "cannot read"),
+        ("{}", "not a trace"),
+        ("[]", "no GPU kernel"),
+        ('[{"cat": "kernel", "name": "a", "dur": NaN}]', "no number"),
+    ],
 )
 def test_a_bad_trace_is_refused(tmp_path, text, cause):
     (tmp_path / "trace.json").write_text(text)

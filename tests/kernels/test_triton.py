@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from tuner.kernels.on_cards import OURS
 pytestmark = [pytest.mark.kernels, pytest.mark.timeout(1800)]
 ROOT = Path(__file__).parents[2]
 ON_THE_CPU = {"TRITON_INTERPRET": "1", "VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1"}
+ON_THE_CPU["CUDA_VISIBLE_DEVICES"] = ""  # Else vLLM turns Triton off for lack of a driver.
 PYTHONS = {"vllm": environments.vllm_parser, "sglang": environments.sglang_server}
 TILES = {
     "BLOCK_SIZE_M": 32,
@@ -110,6 +112,14 @@ def test_a_users_variant_meets_the_same_checks_and_a_crash_or_a_hang_is_a_result
     )
 
 
+def test_sglangs_block_gemm_meets_the_checks(interpreter):
+    own = replace(interpreter, python=PYTHONS["sglang"]() / "bin" / "python3", engine="sglang")
+    found = own.ask(
+        "measure", operation="block_gemm", shape={"m": 4, "n": 320, "k": 256, "fp8": "block"}, configs=[TILES]
+    )
+    assert found.get("faults") == {} and found["seconds"], found
+
+
 def test_vllms_block_gemm_is_checked_searched_and_cached(interpreter, monkeypatch):
     monkeypatch.setattr(bench, "ROUNDS", 1)
     monkeypatch.setattr(bench, "AT_ONCE", 3)
@@ -126,7 +136,7 @@ def test_the_engines_own_loaders_read_our_files(engine, device, tmp_path):
     tables = [
         Table(768, 2048, 128, fp8, {8: TILES | {"num_stages": n}}) for n, fp8 in enumerate((None, "block"), 3)
     ]
-    tables.append(Table(384, 256, 0, "block", {1: {}, 8: TILES}))
+    tables.append(Table(384, 256, 0, "block", {1: TILES | {"GROUP_SIZE_M": 1}, 8: TILES}))
     triton = next(PYTHONS[engine]().glob("lib/*/site-packages/triton-*")).stem.partition("-")[2]
     pack = tile_pack(get_engine(engine).assumed_build("cuda"), device, triton, tables, {})
     *ours, untuned = in_engine(engine, "load_tiles", engine, device, pack=pack, root=tmp_path)
