@@ -22,13 +22,16 @@ from tuner.report import ENDED
 
 SPEC = {"name": "chat", "model": MODEL, "objective": "latency", "context": 2048, "record_text": True}
 # The defaults are a day, hours and minutes.
-HASTE = {"budget": "5m", "retune_budget": "11m", "drift_window": "200s", "cool_down": 0, "canary": "30s"}
+HASTE = {"budget": "5m", "retune_budget": "12m", "max_trials": 5, "pairs": 6}
+HASTE |= {"drift_window": "640s", "cool_down": 0, "canary": "30s"}
+BURST, BURST_EVERY_S = 7, 80
 PAUSE_S, BETWEEN_PAUSES = 120, 2
+"""While a run goes on."""
 ROLLOUTS = 5
 
 
 def edits() -> Iterator[dict]:
-    for row in PRESETS["code-editing"](2000, 0):
+    for row in PRESETS["code-editing"](1500, 0):
         yield {"model": "chat"} | {name: row[name] for name in ("messages", "max_tokens", "temperature")}
 
 
@@ -39,15 +42,18 @@ class Loop:
     def latest(self) -> dict:
         return self.api.get("endpoints/chat").json()["run"]
 
+    def send(self, requests: int) -> None:
+        with gateway_client(self.port) as http:
+            for _ in range(requests):
+                self.load.send(http, next(self.bodies))
+
     def finish(self, *, with_traffic: bool) -> dict:
         """Waits for the latest run, while requests come with pauses between."""
         resume_at = time.monotonic() + PAUSE_S
         while (run := self.latest())["phase"] not in ENDED:
             time.sleep(5)
             if with_traffic and time.monotonic() > resume_at:
-                with gateway_client(self.port) as http:
-                    for _ in range(BETWEEN_PAUSES):
-                        self.load.send(http, next(self.bodies))
+                self.send(BETWEEN_PAUSES)
                 tell(f"after a live request the run is: {self.latest()['activity']}")
                 resume_at = time.monotonic() + PAUSE_S
         report = self.api.get(f"runs/{run['id']}/report").json()
@@ -67,16 +73,19 @@ class Loop:
             "endpoints", json=SPEC | HASTE | {"traffic": traffic, "schedule": "off"}
         ).raise_for_status()
         runs = [self.finish(with_traffic=False)]
-        with gateway_client(self.port) as http:
-            while self.latest()["cause"] != "drift":
-                self.load.send(http, next(self.bodies))
+        due = time.monotonic()
+        while self.latest()["cause"] != "drift":
+            if time.monotonic() >= due:
+                due += BURST_EVERY_S
+                self.send(BURST)
+            time.sleep(1)
         runs.append(self.finish(with_traffic=True))
         actions = ("rollback", "promote") * ROLLOUTS if runs[-1]["outcome"] == "promoted" else ()
         self.api.patch("endpoints/chat", json={"canary": "15s", "retune": False}).raise_for_status()
         with streaming(self.port, self.bodies, streams=2) as constant:
             states = [change(self.api, "chat", action)["state"] for action in actions]
         tell(f"{states}, {constant}")
-        minute = time.gmtime(time.time() + 65).tm_min
+        minute = time.gmtime(time.time() + 61).tm_min
         self.api.patch("endpoints/chat", json={"schedule": f"{minute} * * * *"}).raise_for_status()
         until(lambda: self.latest()["cause"] == "schedule", pause_s=1)
         runs.append(self.finish(with_traffic=True))

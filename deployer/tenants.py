@@ -71,7 +71,7 @@ def no_room(tenants: Sequence[Tenant], occupancy: float, now: float) -> str | No
     window = (
         f"its maintenance window is {own.maintenance} ({own.time_zone})"
         if own.maintenance
-        else "it has no maintenance window"
+        else "it has no maintenance window; give it one, or add a worker"
     )
     return f"the engine of {own.endpoint} leaves no room on the device, and {window}"
 

@@ -37,6 +37,8 @@ class Costs:
 
 def shortest_window_s(spec: TuneSpec, protocol: Protocol) -> float:
     """Much shorter, and a window would show how it began rather than a steady state."""
+    if spec.goal == "latency" and protocol.recorded_load is None:  # One request at a time has no such state.
+        return spec.window or max(2.0, 4 * protocol.unloaded_s)
     return spec.window or max(2.0, 4 * protocol.pace_s)
 
 

@@ -18,7 +18,7 @@ from store.database import UNAVAILABLE, Database
 from store.settings import Settings
 
 T = TypeVar("T")
-PATIENCE_S = 300.0
+PATIENCE_S = 120.0
 _POLL_S, _TENANTS_EVERY_S = 0.1, 2.0
 _SLOWEST_IDLE_ANSWER_S = 0.5
 

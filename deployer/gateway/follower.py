@@ -91,8 +91,10 @@ class RouteFollower:
 
     async def _deliver(self, api: aiohttp.ClientSession) -> None:
         """The oldest first, and for no longer than a poll's time, so that a backlog delays no new route."""
+        if self._recorder is None:
+            return
         until = time.monotonic() + self._poll_s
-        for path in sorted(self._recorder.spool.glob("*.json")) if self._recorder else ():
+        for path in await asyncio.to_thread(sorted, self._recorder.spool.glob("*.json")):
             batch, kind = await asyncio.to_thread(path.read_bytes), {"Content-Type": "application/json"}
             try:
                 async with api.post(f"{self._url}/records", data=io.BytesIO(batch), headers=kind):

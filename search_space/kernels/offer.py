@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -32,7 +33,7 @@ class Pack(BaseModel):
     evidence: tuple[str, ...]
     """Patterns. The engine's log must hold each, or it did not load the files."""
 
-    @property
+    @cached_property
     def id(self) -> str:
         return "k" + hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:10]
 

@@ -1,6 +1,7 @@
 """Records, the schedule and the watch, on a real API and database with no worker."""
 
 import itertools
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -144,7 +145,12 @@ def test_a_users_run_displaces_one_that_started_by_itself(live):
 
 
 def test_records_count_once_survive_bad_rows_and_keep_no_text_unasked(live, monkeypatch):
-    odd = [{"request": {"messages": [{"role": "alien"}]}}, {"request": 3, "input_tokens": "many"}, {}]
+    deep = {"role": "user", "content": json.loads("[" * 600 + "]" * 600)}
+    odd = [
+        {"request": {"messages": [{"role": "alien"}]}},
+        {"request": 3, "input_tokens": "many"},
+        {"request": {"messages": [deep]}},
+    ]
     live.serve(words=1, count=3, requests=odd)
     live.serve(words=1, endpoint="absent")
     for hours_ago in (9, 7, 5, 3):

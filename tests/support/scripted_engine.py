@@ -72,6 +72,7 @@ async def serve() -> None:
     pace = (1 if flags.flash_attn == "off" else 4) / (2 if quantized else 1)
     pace *= float(os.environ.get("SCRIPTED_PACE", 1))
     behaviour = {"first_s": 0.008 * pace, "token_s": 0.003 * pace, "damage": float(quantized)}
+    behaviour["broken_json"] = flags.flash_attn == "off" and "SCRIPTED_BROKEN_JSON" in os.environ
     # A test plants faults in the engines that start later, by writing this file.
     if (faults := Path(flags.model).with_name("faults.json")).exists():
         behaviour |= json.loads(faults.read_text())

@@ -72,6 +72,7 @@ def test_the_sound_gain_is_promoted_and_served(home):
     assert "--flash-attn off" in report["winner"]["command"]
     trials = {trial["status"]: trial for trial in report["trials"]}
     assert trials["gate_failed"]["knobs"]["weights"] == "Q8_0"
+    assert trials["gate_failed"]["gates"][0]["faults"][0]["prompt"].startswith("question")
     assert "out of memory" in trials["crashed"]["reason"]
 
     assert streamed_reply(report, "Hello", max_tokens=3) == "x x x "
@@ -85,7 +86,10 @@ def test_the_sound_gain_is_promoted_and_served(home):
 
 
 def test_a_killed_worker_and_ctrl_c_lose_nothing_and_repeat_nothing(home):
-    process = home.tune(*LATENCY, "--max-trials", 2, "--min-gain", 10)
+    """The faster candidate breaks JSON here, so the run also shows a full gate stopping a winner."""
+    home.env["SCRIPTED_BROKEN_JSON"] = "1"
+    (cases := home.folder / "cases.jsonl").write_text('{"prompt": "Where?", "contains": "t"}\n' * 3)
+    process = home.tune(*LATENCY, "--max-trials", 2, "--eval", cases)
     finished = home.in_mid_trial(2)
     (engine, _), killed_at = home.launches()[-1], len(home.launches())
     os.kill(home.home.address().children["worker"], signal.SIGKILL)
@@ -97,10 +101,13 @@ def test_a_killed_worker_and_ctrl_c_lose_nothing_and_repeat_nothing(home):
     assert process.wait() == 130
     assert all(is_gone(member.pid) for member in tree)
 
-    again = home.tune(*LATENCY, "--max-trials", 2, "--min-gain", 10)
+    again = home.tune(*LATENCY, "--max-trials", 2, "--eval", cases)
     report = home.result(again)
     assert "Resuming run" in home.stderr
     assert (report["outcome"], report["winner"]["knobs"]) == ("kept", {})
+    gates = {gate["gate"]: gate for gate in report["gates"]}
+    assert "failed the structure gate" in report["reason"] and gates["structure"]["faults"]
+    assert (gates["task"]["verdict"], gates["task"]["evidence"]["cases"]) == ("passed", 3)
     assert [trial["number"] for trial in report["trials"]] == [1, 2]
     assert [trial.result.duration_s for trial in finished] == [report["trials"][0]["duration_s"]]
     assert again.wait() == 0

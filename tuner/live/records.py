@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter
+from pydantic_core import PydanticSerializationError, to_json
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -126,9 +127,10 @@ def _row(record: dict[str, Any], at: float, *, with_request: bool) -> dict[str, 
         row["latency_s"] = latency_s
     try:
         request = record["request"] if with_request else {}
+        to_json(request)  # It refuses what is nested deeper than the reader goes.
         tools = tool_list(request.get("tools"))
         if messages := sent_messages(request.get("messages") or request.get("prompt")):
             row |= request_settings(request, has_tools=bool(tools)) | {"messages": messages, "tools": tools}
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, PydanticSerializationError):
         pass
     return row if row.keys() & {"messages", "input_tokens"} else None

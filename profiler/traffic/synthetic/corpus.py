@@ -19,6 +19,8 @@ _PASSAGE_CHARS = range(60, 700)
 _EXCERPT_CHARS = range(110, 240)
 
 _DEFINITION = re.compile(r"^[ \t]*(?:async )?(?:def|class) (\w+)", re.MULTILINE)
+_FUNCTION_CHARS = range(300, 480)
+_FUNCTION = re.compile(r"^( *)def \w+\(.*\n(?:(?:\1 +\S.*)?\n)+", re.MULTILINE)
 _DOCSTRING = re.compile(r':\n\s*r?"""(.*?)"""', re.DOTALL)
 _COMMENT_BLOCK = re.compile(r"(?:^[ \t]*#.*\n)+", re.MULTILINE)
 _BLANK_LINE = re.compile(r"\n\s*\n")
@@ -62,6 +64,15 @@ def excerpts_by_file() -> tuple[tuple[Excerpt, ...], ...]:
                 kept.append(excerpt)
         files.append(tuple(kept))
     return tuple(files)
+
+
+@cache
+def functions() -> tuple[str, ...]:
+    """Distinct short functions, each whole."""
+    found = (
+        textwrap.dedent(own[0]).strip() for _, source in _sources() for own in _FUNCTION.finditer(source)
+    )
+    return tuple(dict.fromkeys(f for f in found if len(f) in _FUNCTION_CHARS and not _may_name_someone(f)))
 
 
 @cache

@@ -8,14 +8,17 @@ import aiohttp
 import openai
 import pytest
 from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
 
 from deployer.front.balancer import session_of
 from deployer.gateway.app import create_app
 from deployer.gateway.completions import takes
+from deployer.gateway.passage import Passage
 from deployer.gateway.recorder import Recorder
 from deployer.gateway.router import Router
 from deployer.processes import free_port
-from deployer.routes import Batch, Canary, Route, RouteTable
+from deployer.routes import Batch, Canary, Outcome, Route, RouteTable
 from tests.deployer.serving.helpers import eventually, serving
 
 Script = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -305,3 +308,27 @@ async def test_an_error_within_a_stream_is_a_failure_and_a_bad_request_is_none(t
         for body in (BODY, BODY | {"bad": True}):
             await (await gateway.http.post(CHAT, json=body)).read()
     assert [own.failed for batch in batches(recorder) for own in batch.outcomes] == [True]
+
+
+async def test_the_spool_and_its_queue_are_bounded_and_the_newest_records_stay(tmp_path, monkeypatch) -> None:
+    monkeypatch.setattr("deployer.gateway.recorder.SPOOL_BYTES", 5000)
+    monkeypatch.setattr("deployer.gateway.recorder.MOST_QUEUED", 2)
+    recorder, route = Recorder(tmp_path), Route(endpoint="chat", deployment_id="a", url="", live_at=0)
+    for number in range(40):
+        (passage := Passage()).deployment = str(number)
+        for _ in range(3):
+            recorder.note(route, passage, None, 10, BODY)
+        await recorder.flush()
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 5000
+    assert [own.deployment for own in batches(recorder)[-1].outcomes] == ["39", "39"]
+
+
+@given(st.lists(st.binary(max_size=40) | st.sampled_from([delta("a"), b'"predicted_n": 1', b'"text": "\\'])))
+def test_whatever_an_engine_sends_gives_a_valid_outcome(chunks: list[bytes]) -> None:
+    passage = Passage()
+    passage.status, passage.streamed = 200, True
+    for chunk in chunks:
+        passage.see(chunk)
+    passage.end()
+    outcome = Outcome.model_validate(passage.read()[0])
+    assert outcome.failed or 0 <= (outcome.ttft or 0) <= outcome.e2e
