@@ -21,10 +21,12 @@ from tests.support.rollouts import Load, change, gateway_client, streaming
 from tuner.report import ENDED
 
 SPEC = {"name": "chat", "model": MODEL, "objective": "latency", "context": 2048, "record_text": True}
+# Else the first run takes Q8_0, beside which drafts gain too little here to be proved in minutes.
+SPEC |= {"space": {"weights": {"exclude": "all"}}}
 # The defaults are a day, hours and minutes.
-HASTE = {"budget": "5m", "retune_budget": "12m", "max_trials": 5, "pairs": 6}
-HASTE |= {"drift_window": "640s", "cool_down": 0, "canary": "30s"}
-BURST, BURST_EVERY_S = 7, 80
+HASTE = {"budget": "5m", "retune_budget": "12m", "max_trials": 3, "pairs": 6}
+HASTE |= {"drift_window": "400s", "cool_down": 0, "canary": "30s"}
+BURST, BURST_EVERY_S = 7, 50
 PAUSE_S, BETWEEN_PAUSES = 120, 2
 """While a run goes on."""
 ROLLOUTS = 5

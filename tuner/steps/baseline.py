@@ -28,8 +28,11 @@ from tuner.rig import Rig, Stand
 from tuner.scripts import load_script
 
 DEFAULT_SLO = {"ttft_p90": "8x", "tpot_p90": "8x"}
-_ALONE_BELOW = 0.25
-"""Under this many requests in flight, the recorded load is replayed as one request at a time."""
+_ALONE_BELOW = 0.5
+"""Under this many requests in flight, the recorded load is replayed as one request at a time.
+
+A window at such a load is mostly idle, and holds too few requests to compare.
+"""
 
 
 @dataclass(frozen=True)
