@@ -23,13 +23,15 @@ from tuner.report import ENDED
 SPEC = {"name": "chat", "model": MODEL, "objective": "latency", "context": 2048, "record_text": True}
 # Else the first run takes Q8_0, beside which drafts gain too little here to be proved in minutes.
 SPEC |= {"space": {"weights": {"exclude": "all"}}}
+# A step that verifies a draft takes longer. Unless the SLO covers that gap, its growth blocks a promotion.
+SPEC |= {"slo": {"itl_p99": "8x"}}
 # The defaults are a day, hours and minutes.
-HASTE = {"budget": "5m", "retune_budget": "12m", "max_trials": 3, "pairs": 6}
-HASTE |= {"drift_window": "400s", "cool_down": 0, "canary": "30s"}
-BURST, BURST_EVERY_S = 7, 50
-PAUSE_S, BETWEEN_PAUSES = 120, 2
+HASTE = {"budget": "5m", "retune_budget": "12m", "max_trials": 2, "pairs": 4, "window": "10s"}
+HASTE |= {"drift_window": "350s", "cool_down": 0, "canary": "27s"}
+BURST, BURST_EVERY_S = 8, 50
+PAUSE_S, BETWEEN_PAUSES = 150, 2
 """While a run goes on."""
-ROLLOUTS = 5
+ROLLOUTS = 3
 
 
 def edits() -> Iterator[dict]:
@@ -83,11 +85,11 @@ class Loop:
             time.sleep(1)
         runs.append(self.finish(with_traffic=True))
         actions = ("rollback", "promote") * ROLLOUTS if runs[-1]["outcome"] == "promoted" else ()
-        self.api.patch("endpoints/chat", json={"canary": "15s", "retune": False}).raise_for_status()
-        with streaming(self.port, self.bodies, streams=2) as constant:
+        self.api.patch("endpoints/chat", json={"retune": False}).raise_for_status()
+        with streaming(self.port, self.bodies, streams=1) as constant:
             states = [change(self.api, "chat", action)["state"] for action in actions]
         tell(f"{states}, {constant}")
-        minute = time.gmtime(time.time() + 61).tm_min
+        minute = time.gmtime(time.time() + 60.5).tm_min
         self.api.patch("endpoints/chat", json={"schedule": f"{minute} * * * *"}).raise_for_status()
         until(lambda: self.latest()["cause"] == "schedule", pause_s=1)
         runs.append(self.finish(with_traffic=True))

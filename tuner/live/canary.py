@@ -63,16 +63,16 @@ def _tend(db: Database, settings: Settings, row: Deployment) -> None:
         incumbent = current_deployment(session, row.endpoint)
         seen = outcomes(session, row.endpoint, state.began_at) if state.share else []
     new, old = ([own for own in seen if side and own.deployment == side.id] for side in (row, incumbent))
+    shared = bool(incumbent and incumbent.device == row.device)
     if not state.share:
         warming = _probe(db, settings, [row], _WARMING_PROBES)[0]
         reason, state = harm.errors(warming, [], slo), state.model_copy(update={"began_at": time.time()})
-    elif not (
-        reason := harm.harm(new, old, slo, share_a_device=bool(incumbent and incumbent.device == row.device))
-    ):
+    elif not (reason := harm.harm(new, old, slo, share_a_device=shared)):
         if time.time() - state.step_at < spec.canary / len(SHARES):
             return
-        # Beside a busy incumbent the next step will bring live evidence, and probes would be disturbed.
-        is_thin = len(old) < 2 * harm.FEWEST_REQUESTS or state.share == SHARES[-1]
+        # Beside a busy incumbent the next step may bring live evidence. On one device its requests would
+        # also slow the canary's probes more than its own, until both have half of the traffic.
+        is_thin = len(old) < (1 if shared else 2 * harm.FEWEST_REQUESTS) or state.share == SHARES[-1]
         if is_thin and min(len(new), len(old)) < harm.FEWEST_REQUESTS and not state.probed:
             engines = [row, incumbent] if incumbent and incumbent.url else [row]
             own, its, *_ = [*_probe(db, settings, engines, PROBES), []]
