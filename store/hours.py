@@ -25,6 +25,12 @@ def parse_hours(text: str) -> list[tuple[int, int]]:
     return spans
 
 
+def checked_hours(text: str | None) -> str | None:
+    if text:
+        parse_hours(text)
+    return text
+
+
 def is_within(text: str, moment: datetime) -> bool:
     minute = moment.weekday() * _DAY + moment.hour * 60 + moment.minute
     return any((minute - start) % _WEEK < length for start, length in parse_hours(text))

@@ -8,7 +8,7 @@ from platformdirs import user_cache_path, user_data_path
 from pydantic import BeforeValidator, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from store.hours import parse_hours
+from store.hours import checked_hours
 
 
 def _split(value: object) -> object:
@@ -56,12 +56,7 @@ class Settings(BaseSettings):
     log_limit_mib: float = Field(default=100, gt=0)
     models_limit_gib: float = Field(default=500, ge=0)
 
-    @field_validator("hours")
-    @classmethod
-    def _readable(cls, hours: str | None) -> str | None:
-        if hours:
-            parse_hours(hours)
-        return hours
+    _readable = field_validator("hours")(checked_hours)
 
     @field_validator("home", "cache")
     @classmethod

@@ -11,7 +11,7 @@ from profiler.slo import Seconds, Slo
 from search_space.engines import canonical_name, check_overrides
 from search_space.features import ToolParser
 from search_space.overrides import Overrides
-from store.hours import parse_hours
+from store.hours import checked_hours
 from tuner.cron import next_firing
 
 Objective = Literal["throughput", "latency", "cost"]
@@ -147,12 +147,7 @@ class TuneSpec(BaseModel):
         except (ValueError, LookupError, OSError):
             raise ValueError(f"{name!r} is not a time zone such as Europe/Berlin") from None
 
-    @field_validator("maintenance")
-    @classmethod
-    def _are_hours(cls, hours: str | None) -> str | None:
-        if hours:
-            parse_hours(hours)
-        return hours
+    _are_hours = field_validator("maintenance")(checked_hours)
 
     @field_validator("engine")
     @classmethod

@@ -134,9 +134,14 @@ def delete_endpoint(db: Database, name: str) -> None:
     db.scrub()
 
 
+def unfinished_run(session: Session, endpoint: str) -> Run | None:
+    """With its row locked."""
+    unfinished = select(Run).where(Run.endpoint == endpoint, Run.phase.not_in(ENDED))
+    return session.scalars(unfinished.with_for_update(key_share=True)).first()
+
+
 def _resumable(session: Session, spec: TuneSpec, caller: Caller, replace: bool) -> Run | None:
-    unfinished = select(Run).where(Run.endpoint == spec.name, Run.phase.not_in(ENDED))
-    run = session.scalars(unfinished.with_for_update(key_share=True)).first()
+    run = unfinished_run(session, spec.name)
     if run is None or TuneSpec.model_validate(run.spec) == spec:
         return run
     if not replace and (run.cause == "request" or run.phase == "deploy"):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from deployer.history import Happening, record
@@ -20,10 +19,10 @@ from tuner.ending import end_run
 from tuner.errors import ConflictError, NotFoundError
 from tuner.live.drift import recent_traffic
 from tuner.live.records import Recent
-from tuner.report import ENDED, Cause
+from tuner.report import Cause
 from tuner.rollout import current_deployment, latest_finished
 from tuner.spec import TuneSpec
-from tuner.submission import MODEL_FIELDS, check, new_run
+from tuner.submission import MODEL_FIELDS, check, new_run, unfinished_run
 from tuner.uploads import delete_upload, store_traffic
 
 _STALE_S = 23 * 3600
@@ -38,8 +37,7 @@ class Retune:
 
     def start(self, session: Session, cause: Cause, reason: str, **changes: object) -> Run | None:
         """The endpoint's row must be locked. A run that is under way stands for this one."""
-        unfinished = select(Run).where(Run.endpoint == self.spec.name, Run.phase.not_in(ENDED))
-        if run := session.scalars(unfinished.with_for_update(key_share=True)).first():
+        if run := unfinished_run(session, self.spec.name):
             is_stale = time.time() - run.created_at > _STALE_S + self.spec.budget
             if run.cause == "request" or run.phase == "deploy" or not is_stale:
                 return None
