@@ -44,11 +44,6 @@ class Space:
             and (value != knob.default or (knob.always and knob.condition(values)))
         }
 
-    def searched_part(self, move: Knobs) -> Knobs:
-        """A move stands or falls with its first knob; the others only go well with it."""
-        kept = {name: value for name, value in move.items() if value in self[name].values}
-        return kept if next(iter(move)) in kept else {}
-
     def at_least_as_lossy(self, knobs: Knobs, other: Knobs) -> bool:
         """Whether `knobs` has each of the other's lossy settings, or a harsher one."""
         lossy = [knob for knob in self.knobs if knob.changes_outputs and knob.name in other]

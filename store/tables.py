@@ -171,6 +171,7 @@ class Trial(Base):
     run_id: Mapped[str] = mapped_column(ForeignKey("runs.id", ondelete="CASCADE"))
     number: Mapped[int]
     candidate: Mapped[Document]
+    aim: Mapped[Document] = mapped_column(default=dict)
     result: Mapped[Document | None]
     view: Mapped[Document]
     """The trial as lists show it."""

@@ -17,7 +17,7 @@ _CONFIRM_SHARE = 0.55
 _MOST_CONFIRM_SHARE = 0.8
 _MOST_GATES_SHARE = 0.15
 _GATES_IN_FIDELITIES = 8
-_LAUNCH_NOISE = 0.05
+_MOST_STRETCH = 1.5
 
 
 @dataclass(frozen=True)
@@ -73,20 +73,22 @@ def next_window_s(
 ) -> float:
     """The window that lets the remaining rounds end on time. It depends on the clock, never on results."""
     if not rounds:
-        return _bounded(spec, protocol, schedule.confirm_window_s * min(1.0, left_s / schedule.confirm_s))
+        return _bounded(
+            spec, protocol, schedule.confirm_window_s * min(_MOST_STRETCH, left_s / schedule.confirm_s)
+        )
     timed = [sum(s.window_s for reading in r.readings.values() for s in reading.samples) for r in rounds]
     untimed_s = statistics.fmean(r.duration_s - own for r, own in zip(rounds, timed, strict=True))
     windows = statistics.fmean(own / r.window_s for r, own in zip(rounds, timed, strict=True))
     fitting = (left_s / (schedule.pairs - len(rounds)) - untimed_s) / windows
-    return _bounded(spec, protocol, min(fitting, 1.5 * schedule.confirm_window_s))
+    return _bounded(spec, protocol, min(fitting, _MOST_STRETCH * schedule.confirm_window_s))
 
 
-def provable_gain(sample: Sample, schedule: Schedule) -> float:
+def provable_gain(sample: Sample, schedule: Schedule, launch_noise: float) -> float:
     """An estimate: a launch's own noise, plus that of drawing a window's few requests."""
     times = sample.latencies["e2e"].values
     spread = statistics.pstdev(times) / statistics.fmean(times) if times else 1.0
     requests = max(1.0, sample.requests * schedule.confirm_window_s / sample.window_s)
-    deviation = math.sqrt(2 * (_LAUNCH_NOISE**2 + spread**2 / requests))
+    deviation = math.sqrt(2 * (launch_noise**2 + spread**2 / requests))
     return math.exp(log_margin(deviation, schedule.pairs))
 
 

@@ -51,7 +51,9 @@ def decide(confirmation: Confirmation, spec: TuneSpec, slo: Slo) -> Verdict:
             f"The finalist measured {proof}, which noise could explain. A larger budget narrows the interval."
         )
         update = {"outcome": "inconclusive", "reason": reason}
-    elif harm := worse_tail(rounds, slo, spec.max_tail_growth) or _shorter_answers(rounds, spec):
+    elif harm := worse_tail(at_equal_load(rounds), slo, spec.max_tail_growth) or _shorter_answers(
+        rounds, spec
+    ):
         update = {"reason": f"The finalist measured {proof}, but {harm}."}
     else:
         update = {"outcome": "promoted", "reason": f"On held-out traffic the finalist measured {proof}."}
@@ -84,9 +86,8 @@ def at_equal_load(rounds: Sequence[Round]) -> list[tuple[Sample, Sample]]:
     return [(before, after) for before, after in firsts if before.asked_load == after.asked_load]
 
 
-def worse_tail(rounds: Sequence[Round], slo: Slo, growth: float) -> str | None:
+def worse_tail(pairs: Sequence[tuple[Sample, Sample]], slo: Slo, growth: float) -> str | None:
     """A tail that the SLO leaves open, and that grew too much in most pairs and in all of them pooled."""
-    pairs = at_equal_load(rounds)
     for metric in _TAIL_METRICS:
         own = [(before.latencies[metric], after.latencies[metric]) for before, after in pairs]
         pooled = Distribution.pooled(b for b, _ in own), Distribution.pooled(a for _, a in own)

@@ -1,10 +1,11 @@
 """The objectives: how a launch is measured for each, and what its figure means."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from profiler.capacity import MOST_WINDOWS, capacity, search_loads
+from profiler.capacity import MOST_WINDOWS, bracket, capacity, search_loads
 from profiler.replay.fillers import OutOfTextError
 from profiler.replay.planner import Window
 from profiler.sample import Sample
@@ -15,6 +16,8 @@ from tuner.spec import Objective
 _FEWEST_SINGLE_REQUESTS = 4
 _PRESSURE_WEIGHT = 0.3
 _OVERLOAD = 1.5
+_LAUNCH_NOISE = {"cpu": 0.07, "card": 0.025}
+"""The first was measured on shared cores; the second is an assumption."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Goal(ABC):
     unit: ClassVar[str]
     windows_per_launch: ClassVar[float]
     """What a launch typically needs, for planning."""
+    scatter: ClassVar[float]
+    """How much one request adds to the deviation of a replay's merit."""
 
     @abstractmethod
     def first_load(self) -> float | None: ...
@@ -45,8 +50,20 @@ class Goal(ABC):
         """A speed in the unit that users see."""
 
     def hardest(self, reading: Reading) -> Sample:
-        """The replay that shows its limit, and on which a challenger has to beat it."""
+        """The replay that shows what limits it."""
         return reading.samples[0]
+
+    def edge(self, reading: Reading) -> Sample:
+        """The replay on which a challenger has to beat it: the first past its capacity."""
+        met, missed = bracket(reading.samples, self.protocol.slo) if reading.load else (None, None)
+        return missed or met or reading.samples[0]
+
+    @property
+    def launch_noise(self) -> float:
+        return _LAUNCH_NOISE["card" if self.setup.target.device.card else "cpu"]
+
+    def noise(self, sample: Sample) -> float:
+        return math.hypot(self.launch_noise, self.scatter / math.sqrt(max(1, sample.requests)))
 
     async def with_overload(self, stand: Stand, reading: Reading, window_s: float) -> Reading:
         """Adds a replay well past its capacity: at the edge itself, what breaks first may not show yet."""
@@ -77,6 +94,7 @@ class Throughput(Goal):
     figure = "capacity"
     unit = "tokens/s"
     windows_per_launch = 2.6
+    scatter = 0.25
 
     def first_load(self) -> float:
         # Batching gives more than the one request at a time that was measured.
@@ -105,7 +123,6 @@ class Throughput(Goal):
         return speed
 
     def hardest(self, reading: Reading) -> Sample:
-        # One that never met the SLO is challenged where it came nearest.
         pick = max if reading.speed else min
         return pick(reading.samples, key=lambda sample: sample.load or 0)
 
@@ -123,6 +140,7 @@ class Latency(Goal):
     figure = "model time per task"
     unit = "s"
     windows_per_launch = 1.0
+    scatter = 0.08
 
     def first_load(self) -> float | None:
         return self.protocol.recorded_load

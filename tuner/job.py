@@ -23,11 +23,12 @@ from tuner.records import Baseline, RunState, Schedule, Setup, document
 from tuner.report import ENDED
 from tuner.rig import Rig
 from tuner.scripts import load_script
+from tuner.search.proposer import Outlook, Search
 from tuner.sharing import Sharing
 from tuner.standing import standing
 
 TIMED_PHASES = ("baseline", "search", "confirm", "gates")
-_DATABASE_PATIENCE_S = 600.0
+DATABASE_PATIENCE_S = 600.0
 """A result that took minutes to measure is worth waiting with."""
 
 
@@ -88,6 +89,9 @@ class Job:
             self.announce,
             lambda candidate, work: sharing.alone(setup.occupancy(candidate), work),
         )
+
+    def search(self) -> Search:
+        return Search(Outlook.of(self.goal, self.baseline), self.state.trials, self.spec.seed)
 
     def scripts(self) -> tuple[Script, Script]:
         """The sessions to search on, and those held out."""
@@ -152,14 +156,14 @@ class Job:
     @contextmanager
     def write(self) -> Iterator[tuple[Session, Run]]:
         """A transaction that counts only while the lease is ours, and renews it."""
-        self.lease.db.wait_until_up(_DATABASE_PATIENCE_S)
+        self.lease.db.wait_until_up(DATABASE_PATIENCE_S)
         with self.lease.write() as session:
             yield session, self._tick(session)
 
     @contextmanager
     def finish(self) -> Iterator[tuple[Session, Run]]:
         """The job's last transaction. Its result and the step after it are stored together or not at all."""
-        self.lease.db.wait_until_up(_DATABASE_PATIENCE_S)
+        self.lease.db.wait_until_up(DATABASE_PATIENCE_S)
         with self.lease.finish() as session:
             yield session, (run := self._tick(session))
             session.flush()

@@ -7,6 +7,7 @@ from pathlib import Path
 from deployer.launch import as_shell
 from deployer.models.checkpoint_files import require_same_model
 from deployer.models.described import Described
+from profiler.demand import Demand
 from profiler.traffic.profile import Profile
 from search_space.candidate import Candidate, Knobs
 from search_space.engines import ENGINES, by_preference, get_engine
@@ -16,6 +17,8 @@ from search_space.hardware import GIB, Device
 from search_space.model import FULL_PRECISION, ModelFacts
 from search_space.overrides import Overrides
 from tuner.report import View
+from tuner.search.landscape import Landscape
+from tuner.search.prospects import first_trials
 
 _MOST_IN_FLIGHT = {True: 256.0, False: 4.0}
 """On cards, and on a CPU."""
@@ -38,6 +41,8 @@ class Estimates(View):
     """Of this traffic, with a prefix cache of that many tokens."""
     stream_tokens_per_s: float | None
     """The most that memory bandwidth allows one request, without speculation."""
+    capacity_tokens_per_s: float
+    """For each device, at eight times stock's unloaded latency. It sees no kernel or scheduling knob."""
 
 
 class Considered(View):
@@ -59,7 +64,7 @@ class Plan(View):
     model: str
     context: int
     candidates: list[Planned]
-    """On each kind of hardware, in the order of each engine's first trials."""
+    """On each kind of hardware, each engine's stock, its first trial, and single moves by their promise."""
     rejected: list[Rejected]
     notes: list[str]
 
@@ -98,19 +103,16 @@ class Planner:
         if refusal := "only llama-server loads a GGUF" if unloadable else engine.refusal(target):
             yield rejected(refusal, {})
             return
-        space, held = engine.space(target), self._held_kinds()
-        stock = Candidate(engine=engine.name)
-        moves = (
-            space.searched_part(move) for move in engine.first_moves(target, self._in_flight(engine, target))
-        )
-        shown = [
-            space.normalize(move) for move in moves if not any(space[name].kind in held for name in move)
-        ]
-        for knobs in {str(knobs): knobs for knobs in ({}, *shown)}.values():
-            if misfit := engine.misfit(stock.with_knobs(knobs), target):
-                yield rejected(misfit, knobs)
+        stock, kinds = Candidate(engine=engine.name), self._held_kinds()
+        held = [knob.name for knob in engine.declared if knob.kind in kinds]
+        demand, in_flight = Demand.of(self.profile), self._in_flight(engine, target)
+        landscape = Landscape([(target, stock)], stock, demand, in_flight=in_flight, held=held)
+        region = landscape.regions[stock.build]
+        for spot in first_trials(landscape):
+            if spot.misfit:
+                yield rejected(spot.misfit, spot.candidate.knobs)
             else:
-                yield self._planned(engine, stock.with_knobs(knobs), target)
+                yield self._planned(engine, spot.candidate, target, region.speed(spot.candidate.knobs))
         if not engine.loads_gguf:
             yield from (
                 rejected(reason, {"weights": f}) for f, reason in _absent_formats(target.model, device)
@@ -134,7 +136,7 @@ class Planner:
             overrides=self.overrides,
         )
 
-    def _planned(self, engine: Engine, candidate: Candidate, target: Target) -> Planned:
+    def _planned(self, engine: Engine, candidate: Candidate, target: Target, capacity: float) -> Planned:
         values, fit = engine.space(target).complete(candidate.knobs), engine.fit(candidate, target)
         source = next((c for c in self.checkpoints if c.facts.stock_weights == values["weights"]), self.model)
         weights, draft = Path(source.name), Path(self.draft.name) if self.draft else None
@@ -151,6 +153,7 @@ class Planner:
             memory_gib=fit.needed / GIB,
             usable_gib=fit.usable / GIB,
             kv_tokens=fit.kv_tokens,
+            capacity_tokens_per_s=capacity / target.device.count,
             cache_hit_ratio=self.profile.hit_ratio_at(fit.kv_tokens),
             stream_tokens_per_s=(card.bandwidth_gb_s or 0) * 1e9 / read_bytes if card and has_bound else None,
         )

@@ -1,5 +1,6 @@
 """What each step of a run leaves in the database for the next."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self, TypeVar
 
@@ -8,6 +9,7 @@ from sqlalchemy import select
 from sqlalchemy.orm import Session, undefer_group
 
 from deployer.recipe import Models, Recipe
+from profiler.demand import Demand
 from profiler.diagnosis import Diagnosis
 from profiler.sample import Sample
 from profiler.slo import Slo
@@ -16,7 +18,7 @@ from search_space.engines import get_engine
 from search_space.engines.base import FailureClass, Server, Target
 from store.tables import Document, Run, Trial
 from tuner.errors import NotFoundError
-from tuner.report import Gain, GateResult, Outcome, TrialStatus
+from tuner.report import Gain, GateResult, Outcome, Point, TrialStatus
 from tuner.spec import TuneSpec
 
 Arm = Literal["incumbent", "finalist", "stock"]
@@ -106,6 +108,65 @@ class Schedule(Record):
         return self.model_copy(update={"confirm_s": self.confirm_s + extra_s})
 
 
+class Aim(Record):
+    """What a trial is for. By default, to try a new candidate."""
+
+    rematch: bool = False
+    """The leader is launched again too, and both play other sessions."""
+    undoes: str | None = None
+    """The knob whose change it takes back from the leader."""
+
+
+class Duel(Record):
+    """A trial against the leader of its time."""
+
+    rival: int
+    """That leader's number; 0 is the incumbent."""
+    lead: float
+    """Its speed over the rival's, as measured."""
+    noise: float
+    """The deviation of either side's figure, as a share of it."""
+    predicted: float = 1.0
+    """The lead by first principles. What is left of the measured one carries over to other traffic."""
+
+
+class TrialResult(Record):
+    status: TrialStatus
+    reason: str = ""
+    score: float | None = None
+    """An estimate of its speed over the incumbent's. It only ranks trials."""
+    pressure: float | None = None
+    duel: Duel | None = None
+    points: list[Point] = []
+    worse_tail: str | None = None
+    """It was ahead, but a confirmation would refuse it for this."""
+    reading: Reading | None = None
+    gate: GateResult | None = None
+    failure: FailureClass | None = None
+    servers: list[Server] = []
+    launch_s: float = 0.0
+    worker: str | None = None
+    noisy: bool = False
+    duration_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Tried:
+    number: int
+    candidate: Candidate
+    result: TrialResult | None
+    aim: Aim = Aim()  # noqa: RUF009
+
+
+class Memory(Record):
+    """An earlier run. Its results are hints, and count only once they are measured again."""
+
+    likeness: float
+    """From 0 to 1."""
+    incumbent: Candidate
+    trials: tuple[Tried, ...]
+
+
 class Baseline(Record):
     protocol: Protocol
     unloaded: Sample
@@ -115,6 +176,9 @@ class Baseline(Record):
     noise_floor: GateResult
     diagnosis: Diagnosis
     schedule: Schedule
+    demand: Demand
+    memories: tuple[Memory, ...] = ()
+    """The most telling last."""
 
 
 class Survey(Record):
@@ -123,22 +187,6 @@ class Survey(Record):
     setup: Setup | None = None
     baseline: Baseline | None = None
     error: str = ""
-
-
-class TrialResult(Record):
-    status: TrialStatus
-    reason: str = ""
-    score: float | None = None
-    """An estimate of its speed over the incumbent's. It only ranks trials."""
-    pressure: float | None = None
-    reading: Reading | None = None
-    gate: GateResult | None = None
-    failure: FailureClass | None = None
-    servers: list[Server] = []
-    launch_s: float = 0.0
-    worker: str | None = None
-    noisy: bool = False
-    duration_s: float = 0.0
 
 
 class Round(Record):
@@ -176,13 +224,6 @@ class Verdict(Record):
 
 
 @dataclass(frozen=True)
-class Tried:
-    number: int
-    candidate: Candidate
-    result: TrialResult | None
-
-
-@dataclass(frozen=True)
 class RunState:
     """A run's row and its trials, with their documents validated."""
 
@@ -209,7 +250,12 @@ class RunState:
             baseline=_read(Baseline, run.baseline),
             surveys={name: Survey.model_validate(own) for name, own in (run.surveys or {}).items()},
             trials=[
-                Tried(t.number, Candidate.model_validate(t.candidate), _read(TrialResult, t.result))
+                Tried(
+                    t.number,
+                    Candidate.model_validate(t.candidate),
+                    _read(TrialResult, t.result),
+                    Aim.model_validate(t.aim),
+                )
                 for t in trials
             ],
             confirmation=_read(Confirmation, run.confirmation),
@@ -220,16 +266,18 @@ class RunState:
         return next(trial for trial in self.trials if trial.number == number)
 
     def leader(self) -> Tried | None:
-        """The best trial that passed the gate; None while that is the incumbent."""
-        if self.baseline is None:
-            return None
-        best, rank = None, (self.baseline.reading.speed is not None, 1.0)
-        for trial in self.trials:
-            if (result := trial.result) and result.status in ("passed", "slo_unmet") and result.score:
-                own = (result.status == "passed", result.score)
-                if own > rank:
-                    best, rank = trial, own
-        return best
+        return leader_of(self.trials, self.baseline.reading) if self.baseline else None
+
+
+def leader_of(trials: Sequence[Tried], incumbent: Reading) -> Tried | None:
+    """The best trial that passed the gate, less the changes worth nothing. None while that is the incumbent."""
+    best, rank = None, (incumbent.speed is not None, 1.0)
+    for trial in trials:
+        if (result := trial.result) and result.status in ("passed", "slo_unmet") and result.score:
+            own = (result.status == "passed", result.score)
+            if own > rank or (trial.aim.undoes and result.status == "passed"):
+                best, rank = trial, own
+    return best
 
 
 def document(model: BaseModel) -> Document:

@@ -79,6 +79,43 @@ class Figure(View):
     """Why a value is missing or how it was taken, such as `unresolved: 14 requests`."""
 
 
+class Point(View):
+    """One short replay of one launch."""
+
+    requests_per_s: float | None
+    """The load that was offered; None for one request at a time."""
+    tokens_per_s: float
+    request_s: float | None
+    """The median time of a request."""
+    pressure: float
+    """The worst SLO term's value over its limit: at most 1 when the SLO holds. It is capped at 4."""
+
+
+class FrontierPoint(Point):
+    trial: int
+    """0 is the incumbent."""
+
+
+class Worth(View):
+    """What one of the finalist's changes is worth, from one trial without it."""
+
+    knob: str
+    ratio: float
+    """The speed with it over the speed without."""
+    noise: float
+    """The ratio's estimated deviation, as a share."""
+    dropped: bool
+    trial: int
+
+
+class WhatIf(View):
+    """An estimate of what a looser limit would buy. No confirmation has shown it."""
+
+    change: str
+    ratio: float
+    at_least: bool = False
+
+
 class TrialView(View):
     number: int
     engine: str
@@ -91,6 +128,11 @@ class TrialView(View):
     noisy: bool = False
     duration_s: float | None = None
     worker: str | None = None
+    score: float | None = None
+    """An estimate of its speed over the incumbent's, which only ranks trials."""
+    undoes: str | None = None
+    """The knob whose change it took back from the leader, to see what that is worth."""
+    points: list[Point] = []
 
 
 class Failure(View):
@@ -139,5 +181,11 @@ class Report(Progress):
     gates: list[GateResult]
     diagnosis: str | None
     trials: list[TrialView]
+    worth: list[Worth] = []
+    frontier: list[FrontierPoint] = []
+    """The replays of sound candidates that no other beat on both throughput and latency."""
+    what_if: list[WhatIf] = []
+    payback_days: float | None = None
+    """An estimate: when the device time saved at the recorded load equals what the run took."""
     notes: list[str]
     """Every change made to the traffic, every knob left alone and why, and every notice."""

@@ -36,6 +36,10 @@ class CanaryState(Record):
     probed: bool = False
 
 
+def slo_of(row: Deployment) -> Slo:
+    return Deployed.model_validate(row.configuration).slo
+
+
 def current_deployment(session: Session, endpoint: str, *also: str) -> Deployment | None:
     own = select(Deployment).where(
         Deployment.endpoint == endpoint, Deployment.state.in_(["live", "adopted", *also])

@@ -9,18 +9,15 @@ from typing import TypeVar
 
 import aiohttp
 
-from deployer.routes import Upstream
 from deployer.tenants import Tenant, has_room, no_room, pause, tenants_of
-from profiler.meters import scrape
-from search_space.engines import get_engine
 from search_space.hardware import Device
 from store.database import UNAVAILABLE, Database
 from store.settings import Settings
+from tuner.activity import POLL_S, LiveEngine
 
 T = TypeVar("T")
 PATIENCE_S = 120.0
-_POLL_S, _TENANTS_EVERY_S = 0.1, 2.0
-_SLOWEST_IDLE_ANSWER_S = 0.5
+_TENANTS_EVERY_S = 2.0
 
 
 class GiveWayError(Exception):
@@ -90,14 +87,14 @@ class Sharing:
             f"waiting for the engine of {self._paused[0].endpoint} to stop for maintenance", 0
         ):
             while any(tenant.url and tenant.deployment_id in ids for tenant in await self._current()):
-                await asyncio.sleep(_POLL_S)
+                await asyncio.sleep(POLL_S)
 
     async def _until_idle(self, http: aiohttp.ClientSession, busy: str) -> None:
         began = last_busy = time.monotonic()
         while (now := time.monotonic()) - last_busy <= self._settings.idle_s:
             if now - began > PATIENCE_S + self._settings.idle_s:
                 raise GiveWayError(f"live requests of {busy} keep its device busy")
-            await asyncio.sleep(_POLL_S)
+            await asyncio.sleep(POLL_S)
             if await self._busy(http):
                 last_busy = time.monotonic()
 
@@ -107,19 +104,14 @@ class Sharing:
             if busy := await self._busy(http):
                 return busy
             # An engine that is slow to render its metrics is asked less often.
-            await asyncio.sleep(max(_POLL_S, min(1.0, 10 * (time.monotonic() - began))))
+            await asyncio.sleep(max(POLL_S, min(1.0, 10 * (time.monotonic() - began))))
 
     async def _busy(self, http: aiohttp.ClientSession) -> str | None:
-        """An engine that does not say that it is idle counts as busy."""
-        for tenant in await self._current():
-            if tenant.url:
-                engine, key = get_engine(tenant.engine), self._settings.gateway_key
-                relayed = key and Upstream(deployment_id=tenant.deployment_id, url=tenant.url).is_relayed
-                headers = {"Authorization": f"Bearer {key.get_secret_value()}"} if key and relayed else {}
-                url = tenant.url + engine.metrics_path
-                signals = await scrape(http, url, engine.metric_names, _SLOWEST_IDLE_ANSWER_S, headers)
-                if not signals or signals.get("running") or signals.get("queued"):
-                    return tenant.endpoint
+        for own in await self._current():
+            if own.url and await LiveEngine.at(
+                own.deployment_id, own.url, own.engine, self._settings
+            ).is_busy(http):
+                return own.endpoint
         return None
 
     async def _current(self) -> list[Tenant]:

@@ -33,7 +33,11 @@ def standing(state: RunState) -> Standing:
 
 def trial_view(goal: Goal | None, trial: Tried) -> TrialView:
     view = TrialView(
-        number=trial.number, engine=trial.candidate.build, knobs=trial.candidate.knobs, status="running"
+        number=trial.number,
+        engine=trial.candidate.build,
+        knobs=trial.candidate.knobs,
+        status="running",
+        undoes=trial.aim.undoes,
     )
     if (result := trial.result) is None:
         return view
@@ -47,6 +51,8 @@ def trial_view(goal: Goal | None, trial: Tried) -> TrialView:
             "noisy": result.noisy,
             "duration_s": result.duration_s,
             "worker": result.worker,
+            "score": result.score,
+            "points": result.points,
         }
     )
 

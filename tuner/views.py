@@ -6,6 +6,7 @@ from deployer.launch import as_shell
 from search_space.candidate import Candidate
 from search_space.engines.base import Server
 from store.database import Database
+from tuner import explanation
 from tuner.figures import baseline_figures, confirmed_figures
 from tuner.gates.evidence import FINALIST, STOCK, Faults
 from tuner.records import RunState
@@ -41,6 +42,10 @@ def report(db: Database, run_id: str) -> Report:
         gates=list(_gates(state, faults)),
         diagnosis=str(baseline.diagnosis) if baseline else None,
         trials=[_with_faults(trial_view(goal_of(state), trial), faults) for trial in state.trials],
+        worth=list(explanation.worth(state.trials)),
+        frontier=explanation.frontier(baseline, state.trials) if baseline else [],
+        what_if=list(explanation.what_if(state, baseline)) if baseline and verdict else [],
+        payback_days=explanation.payback_days(state, baseline) if baseline else None,
         notes=list(_notes(state)),
     )
 

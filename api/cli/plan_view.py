@@ -34,6 +34,7 @@ def show_plan(out: Console, plan: Plan) -> None:
 
 def _estimates(figures: Estimates) -> str:
     parts = [f"{figures.memory_gib:.1f} of {figures.usable_gib:.1f} GiB", f"{figures.kv_tokens:,} KV tokens"]
+    parts.append(f"a capacity of {number(figures.capacity_tokens_per_s)} tokens/s a device")
     if figures.cache_hit_ratio is not None:
         parts.append(f"{figures.cache_hit_ratio:.0%} cache hits")
     if figures.stream_tokens_per_s is not None:

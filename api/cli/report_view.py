@@ -42,9 +42,12 @@ def show_report(out: Console, report: Report) -> None:
     changes = [(c.knob, knob_value(c.before), "->", knob_value(c.after)) for c in report.changes]
     adopted = report.outcome in ("promoted", "recommended")
     print_table(out, changes, "What changed" if adopted else "What the finalist would have changed")
+    _explanation(out, report)
     show_gates(out, report.gates)
     print_table(
-        out, [_rejection(t) for t in report.trials if t.status not in ("passed", "running")], "Rejected"
+        out,
+        [_rejection(t) for t in report.trials if t.status not in ("passed", "running") and not t.undoes],
+        "Rejected",
     )
     print_table(out, [("-", note) for note in report.notes], "Notes")
     if report.winner:
@@ -85,6 +88,10 @@ def _summary(report: Report) -> list[Cells]:
             f"{report.trials_finished}; the run took {clock(report.spent_s)} of {clock(report.budget_s)}",
         ),
     ]
+    if report.payback_days is not None:
+        rows.append(
+            ("Payback", f"after an estimated {number(report.payback_days)} days at the recorded load")
+        )
     if report.diagnosis:
         rows.append(("Diagnosis", report.diagnosis))
     return rows
@@ -112,6 +119,23 @@ def _figures(out: Console, report: Report) -> None:
         for f in report.figures
     ]
     print_table(out, rows, "Measured", columns)
+
+
+def _explanation(out: Console, report: Report) -> None:
+    worth = [(w.knob, f"{w.ratio:.2f}x", f"+/- {w.noise:.0%}", "dropped" * w.dropped) for w in report.worth]
+    print_table(out, worth, "What each change is worth, by one trial without it")
+    offers = [(f"{'at least ' * own.at_least}{own.ratio:.2f}x", own.change) for own in report.what_if]
+    print_table(out, offers, "What a looser limit would buy, as an estimate")
+    frontier = [
+        (
+            f"trial {point.trial}" if point.trial else "incumbent",
+            f"{number(point.tokens_per_s)} tokens/s",
+            f"{number(point.request_s)} s a request",
+            f"{point.pressure:.0%} of the SLO's limit" if report.slo else "",
+        )
+        for point in report.frontier
+    ]
+    print_table(out, frontier if len(frontier) > 1 else [], "The frontier of throughput against latency")
 
 
 def _rejection(trial: TrialView) -> Cells:

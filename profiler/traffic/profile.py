@@ -1,5 +1,6 @@
 """The summary of some traffic. What a recording does not show is null, never zero."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -80,10 +81,12 @@ class Profile(BaseModel):
 
     def hit_ratio_at(self, kv_tokens: float) -> float | None:
         """The share of input tokens that an LRU prefix cache of this size would hold."""
-        if not self.hit_curve:
-            return None
-        sizes, ratios = zip(*((point.kv_tokens, point.hit_ratio) for point in self.hit_curve), strict=True)
-        return float(np.interp(kv_tokens, (0, *sizes), (0.0, *ratios)))
+        return hit_ratio(self.hit_curve, kv_tokens) if self.hit_curve else None
+
+
+def hit_ratio(curve: Sequence[CurvePoint], kv_tokens: float) -> float:
+    sizes, ratios = [0, *(point.kv_tokens for point in curve)], [0.0, *(point.hit_ratio for point in curve)]
+    return float(np.interp(kv_tokens, sizes, ratios))
 
 
 def profile_traffic(traffic: Traffic) -> Profile:

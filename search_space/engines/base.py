@@ -21,6 +21,7 @@ from search_space.knob import Knob
 from search_space.model import ModelFacts
 from search_space.overrides import Overrides
 from search_space.space import Space
+from search_space.traits import Traits
 
 FailureClass = Literal["out_of_memory", "bad_flag", "unsupported_model", "hang", "crash"]
 Bottleneck = Literal["queueing", "prefill", "decode", "kv_cache", "draft_acceptance", "host_cpu", "none"]
@@ -99,6 +100,7 @@ class Engine(ABC):
     grammar: ClassVar[Grammar]
     remedies: ClassVar[Mapping[Bottleneck, tuple[str, ...]]]
     """The knobs that address each bottleneck."""
+    _latest_space: tuple[Target, Space] | None = None
 
     @abstractmethod
     def knobs(self, target: Target) -> tuple[Knob, ...]:
@@ -114,6 +116,9 @@ class Engine(ABC):
 
     @abstractmethod
     def fit(self, candidate: Candidate, target: Target) -> Fit: ...
+
+    @abstractmethod
+    def traits(self, candidate: Candidate, target: Target) -> Traits: ...
 
     @abstractmethod
     def first_moves(self, target: Target, concurrency: float) -> list[Knobs]:
@@ -140,6 +145,13 @@ class Engine(ABC):
 
     def space(self, target: Target) -> Space:
         """The knobs as the user changed them, with nothing to try that the installed version lacks."""
+        # A search asks about thousands of candidates of one target.
+        latest = self._latest_space
+        if latest is None or latest[0] is not target:
+            latest = self._latest_space = (target, self._make_space(target))
+        return latest[1]
+
+    def _make_space(self, target: Target) -> Space:
         fixed_flags = {word.partition("=")[0] for word in target.fixed_flags}
 
         def known_first(flags: tuple[str, ...]) -> tuple[str, ...]:

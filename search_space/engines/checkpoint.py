@@ -18,6 +18,7 @@ from search_space.kernels.offer import OWN_KERNELS, TUNED_TILES, Kernels
 from search_space.knob import Knob, when
 from search_space.model_config import weight_bytes
 from search_space.space import Space
+from search_space.traits import Drafter, Traits
 
 FP8_ON_LOAD = "FP8-on-load"
 Choices = dict[str, tuple[KnobValue, ...]]
@@ -124,9 +125,9 @@ class CheckpointEngine(Engine):
             sizes[FP8_ON_LOAD] = weight_bytes(model, "FP8")
         return sizes
 
-    def space(self, target: Target) -> Space:
+    def _make_space(self, target: Target) -> Space:
         """Stock has the smallest parallelism that fits."""
-        space = super().space(target)
+        space = super()._make_space(target)
         tensor, pipeline = space["tensor_parallel"], space["pipeline_parallel"]
         layouts = [(t, p) for t in tensor.values or (1,) for p in pipeline.values or (1,)]
         possible = [
@@ -214,6 +215,29 @@ class CheckpointEngine(Engine):
     def fit(self, candidate: Candidate, target: Target) -> Fit:
         return self._fit(self.space(target).complete(candidate.knobs), target)
 
+    def traits(self, candidate: Candidate, target: Target) -> Traits:
+        values: Chosen = self.space(target).complete(candidate.knobs)
+        kv_tokens, value_bytes = self._fit(values, target).kv_tokens, _kv_value_bytes(values)
+        host_tokens = self.host_cache_bytes(values, target) / max(
+            1.0, target.model.kv_bytes_per_token(value_bytes)
+        )
+        drafter: Drafter = "none" if values["speculation"] == "none" else "lookup"
+        if source := self.drafters.get(values["speculation"]):
+            drafter = "model" if source == "model" else "head"
+        return Traits(
+            weights=values["weights"].removesuffix("-on-load"),
+            weight_bytes=self.formats(target).get(values["weights"]) or 2.0 * target.model.parameters,
+            kv_value_bytes=value_bytes,
+            sequences=values["max_sequences"] or 256,
+            kv_tokens=kv_tokens,
+            cached_tokens=(kv_tokens + host_tokens) * values["prefix_cache"],
+            tensor_parallel=values["tensor_parallel"],
+            pipeline_parallel=values["pipeline_parallel"],
+            drafter=drafter,
+            draft_tokens=(drafter != "lookup" and values.get("tree_depth")) or values["draft_tokens"],
+            lookup_match=values.get("ngram_match") or 3,
+        )
+
     def occupancy(self, candidate: Candidate, target: Target) -> float:
         """On a card these engines fill all of their share with KV cache."""
         if card := target.device.card:
@@ -256,9 +280,7 @@ class CheckpointEngine(Engine):
             size //= 2
         shared = model.expert_share / self.expert_shards(values, max(1.0, copies))
         weights = widened * size * (1 - model.expert_share + shared) / (tensor * stages)
-        value_bytes = next(
-            (b for part, b in _KV_VALUE_BYTES if part in str(values["kv_type"])), 2.0 * widened
-        )
+        value_bytes = _kv_value_bytes(values)
         kv = model.kv_bytes(target.context, value_bytes, tensor) / stages
         if target.draft and self.drafters.get(values["speculation"], "mtp") != "mtp":
             weights += target.draft.weight_bytes[target.draft.stock_weights] / tensor
@@ -295,6 +317,11 @@ def _with_packs(server: Server, kernels: Kernels, placement: Placement) -> Serve
         for name in pack.variables:
             env[name] = f"{env[name]}:{folder}" if name in env else str(folder)
     return replace(server, env=env, files=files)
+
+
+def _kv_value_bytes(values: Chosen) -> float:
+    unquantized = 4.0 if values.get("dtype") == "float32" else 2.0
+    return next((size for part, size in _KV_VALUE_BYTES if part in str(values["kv_type"])), unquantized)
 
 
 def _copies(values: Chosen, target: Target) -> float:

@@ -21,6 +21,7 @@ from search_space.errors import BadInputError
 from search_space.fit import Fit
 from search_space.kernels.cpu import VARIANTS
 from search_space.knob import Knob
+from search_space.traits import Drafter, Traits
 
 _USABLE_MEMORY = 0.9
 _KV_VALUE_BYTES = {
@@ -128,7 +129,7 @@ class LlamaServer(Engine):
     def fit(self, candidate: Candidate, target: Target) -> Fit:
         values: Mapping[str, Any] = self.space(target).complete(candidate.knobs)
         model, device, tokens = target.model, target.device, _kv_tokens(values, target)
-        value_bytes = sum(_KV_VALUE_BYTES.get(values[name], 2.0) for name in ("key_type", "value_type")) / 2
+        value_bytes = _kv_value_bytes(values)
         weights: float = model.weight_bytes[values["weights"]]
         kv = model.kv_bytes(target.context, value_bytes) * tokens / target.context
         if values["speculation"] == "draft-simple" and (draft := target.draft):
@@ -141,6 +142,30 @@ class LlamaServer(Engine):
             weights, kv, available = weights * (on_card - experts_left), kv * on_card, device.own_memory_bytes
         logits = 4.0 * values["micro_batch"] * model.vocabulary
         return Fit(weights, kv, logits, available * _USABLE_MEMORY, kv_tokens=tokens)
+
+    def traits(self, candidate: Candidate, target: Target) -> Traits:
+        values: Mapping[str, Any] = self.space(target).complete(candidate.knobs)
+        tokens, value_bytes = _kv_tokens(values, target), _kv_value_bytes(values)
+        host_tokens = (
+            values["host_cache_mib"] * 2**20 / max(1.0, target.model.kv_bytes_per_token(value_bytes))
+        )
+        drafts: dict[str, tuple[Drafter, int, int]] = {
+            "ngram-simple": ("lookup", values["ngram_draft"], values["ngram_match"]),
+            "ngram-mod": ("lookup", 64, 24),
+            "draft-simple": ("model", values["draft_tokens"] or 3, 0),
+        }
+        drafter, draft_tokens, match = drafts.get(values["speculation"], ("none", 0, 0))
+        return Traits(
+            weights=values["weights"],
+            weight_bytes=target.model.weight_bytes.get(values["weights"], 2.0 * target.model.parameters),
+            kv_value_bytes=value_bytes,
+            sequences=values["slots"],
+            kv_tokens=tokens,
+            cached_tokens=(tokens + host_tokens) * values["prompt_cache"],
+            drafter=drafter,
+            draft_tokens=draft_tokens,
+            lookup_match=match,
+        )
 
     def first_moves(self, target: Target, concurrency: float) -> list[Knobs]:
         ngram: Knobs = {"speculation": "ngram-simple", "ngram_match": 3, "ngram_draft": 12}
@@ -165,6 +190,10 @@ class LlamaServer(Engine):
                 moves.insert(2, {"slots": 3, "kv_unified": False})
         moves += [{"cpu_kernels": variant} for variant in target.kernels.cpu_variants]
         return [*moves, {"batch": 256}, {"weights": "Q6_K"}, {"weights": "Q4_K_M"}]
+
+
+def _kv_value_bytes(values: Mapping[str, Any]) -> float:
+    return sum(_KV_VALUE_BYTES.get(values[name], 2.0) for name in ("key_type", "value_type")) / 2
 
 
 def _kv_tokens(values: Mapping[str, Any], target: Target) -> int:

@@ -38,5 +38,7 @@ def test_windows_shrink_so_that_the_last_pair_ends_on_time():
 
 def test_more_pairs_prove_smaller_gains():
     schedule = make_schedule(SPEC, PROTOCOL, costs(), left_s=1000)
-    few, many = (provable_gain(make_sample(), schedule.model_copy(update={"pairs": n})) for n in (3, 10))
+    few, many = (
+        provable_gain(make_sample(), schedule.model_copy(update={"pairs": n}), 0.05) for n in (3, 10)
+    )
     assert 1 < many < few

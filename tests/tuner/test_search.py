@@ -1,115 +1,140 @@
-from types import SimpleNamespace
+import random
 
 import pytest
 
+from profiler.demand import Copying
 from search_space.candidate import Candidate
 from search_space.engines import get_engine
-from tests.support.builders import make_target
 from tests.support.models import DENSE, target_for
-from tuner.moves import constraints
-from tuner.records import Setup, TrialResult, Tried
-from tuner.search import Search
+from tests.support.searches import DEMAND, STOCK, TARGET, outlook, searched
+from tuner.explanation import worth
+from tuner.records import Memory, TrialResult
+from tuner.search.proposer import Search
+from tuner.search.tpe import constraints
 
-STOCK = Candidate(engine="llama-server")
-TARGET = make_target(without=("--cache-ram", "-cram"), draft=True)
-
-
-def search(
-    judge, trials=30, *, incumbent=STOCK, held=(), remedies=(), seed=0, targets=(TARGET,)
-) -> list[Candidate]:
-    setup = Setup.model_construct(
-        targets=targets, incumbent=incumbent, held=held, stock=SimpleNamespace(candidate=STOCK)
-    )
-    tried, leader, best = [], incumbent, 1.0
-    for number in range(trials):
-        candidate = Search(setup, tried, leader, 4.0, remedies, 0.5, seed).propose()
-        tried.append(
-            Tried(number, candidate, result := judge(candidate.knobs if len(targets) == 1 else candidate))
-        )
-        if result.status == "passed" and result.score > best:
-            leader, best = candidate, result.score
-    return [trial.candidate for trial in tried]
+ENGINE = get_engine("llama-server")
+DAMAGED = TrialResult(status="gate_failed")
 
 
-def scored(score=0.9, status="passed"):
-    return TrialResult(status=status, score=score)
+def tried(search):
+    return [trial.candidate.knobs for trial in search.trials]
+
+
+def first_trial(**options):
+    return Search(outlook(**options), []).propose(10).candidate.knobs
+
+
+def two_gains(candidate):
+    knobs = candidate.knobs
+    return (1.3 if knobs.get("flash_attention") else 1) * (1.2 if "threads" in knobs else 1)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_proposals_are_new_valid_and_leave_held_knobs_alone(seed):
-    incumbent = Candidate(engine="llama-server", knobs={"speculation": "ngram-mod", "slots": 5})
+    incumbent = STOCK.with_knobs({"slots": 5, "speculation": "ngram-mod"})
     held = ("speculation", "ngram_match", "ngram_draft", "draft_tokens")
-    proposed = search(lambda knobs: scored(1 + len(knobs) / 10), incumbent=incumbent, held=held, seed=seed)
-    space = get_engine("llama-server").space(TARGET)
-    assert len({tuple(sorted(c.knobs.items())) for c in [incumbent, *proposed]}) == 31
-    for candidate in proposed:
-        assert candidate.knobs == space.normalize(candidate.knobs)
-        assert candidate.knobs["speculation"] == "ngram-mod"
-        assert "host_cache_mib" not in candidate.knobs
+
+    def judge(candidate):
+        return random.Random(f"{seed}{candidate.knobs}").uniform(0.7, 1.3)
+
+    search = searched(judge, 20, seed, incumbent=incumbent, held=held)
+    new = [incumbent, *(t.candidate for t in search.trials if not (t.aim.rematch or t.aim.undoes))]
+    assert len({str(own.knobs) for own in new}) == len(new) > 5
+    for knobs in tried(search):
+        assert knobs == ENGINE.space(TARGET).normalize(knobs)
+        assert knobs["speculation"] == "ngram-mod" and "host_cache_mib" not in knobs
+        assert not ENGINE.misfit(STOCK.with_knobs(knobs), TARGET)
 
 
-def test_gains_are_combined_and_one_outside_the_first_moves_is_found():
-    def judge(knobs):
-        return scored((1.3 if knobs.get("flash_attention") else 1) * (1.2 if "threads" in knobs else 1))
+def test_the_first_trial_makes_all_promising_changes_at_once_and_follows_the_text():
+    editing = DEMAND.model_copy(update={"copying": Copying(chance=0.8, accuracy=0.9)})
+    knobs = first_trial(demand=editing, for_latency=True, held=())
+    assert {"weights": "Q8_0", "flash_attention": "off"}.items() <= knobs.items()
+    lookups = [
+        first_trial(demand=demand, targets=(TARGET.model_copy(update={"draft": None}),))
+        for demand in (DEMAND, editing)
+    ]
+    assert [own.get("speculation") for own in lookups] == [None, "ngram-simple"]
 
-    assert any({"flash_attention", "threads"} <= c.knobs.keys() for c in search(judge, 50))
+
+def test_a_gain_outside_the_first_moves_is_found_and_what_is_worth_nothing_is_dropped():
+    search = searched(two_gains, 80)
+    assert search.leader.candidate.knobs.keys() == {"flash_attention", "threads"}
+    found = {own.knob: own for own in worth(search.trials)}
+    assert (found["threads"].ratio, found["threads"].dropped) == (pytest.approx(1.2), False)
+    assert all(own.ratio == 1 for own in found.values() if own.dropped)
+
+
+def test_a_search_that_finds_nothing_stops_by_itself():
+    assert 3 < len(searched(lambda candidate: 0.95 if candidate.knobs else 1, 1000).trials) < 40
+
+
+def test_an_earlier_run_leads_straight_to_its_winner_which_is_measured_again():
+    memory = Memory(likeness=0.95, incumbent=STOCK, trials=tuple(searched(two_gains, 80).trials))
+    assert "threads" not in first_trial()
+    search = Search(outlook(memories=[memory]), [])
+    assert two_gains(search.propose(10).candidate) == pytest.approx(1.56)
+    assert search.leader.number == 0
 
 
 def test_nothing_harsher_than_a_format_that_failed_the_gate_is_tried():
-    proposed = search(lambda knobs: scored(2, "gate_failed") if "weights" in knobs else scored())
-    assert [c.knobs["weights"] for c in proposed if "weights" in c.knobs] == ["Q8_0"]
+    search = searched(lambda candidate: DAMAGED if "weights" in candidate.knobs else 1)
+    assert [knobs["weights"] for knobs in tried(search) if "weights" in knobs] == ["Q8_0"]
 
 
-def test_the_search_starts_from_the_diagnosis():
-    [cache], [kernel] = (
-        search(lambda _: scored(), 1, remedies=[k]) for k in ("slot_similarity", "flash_attention")
-    )
-    assert "slot_similarity" in cache.knobs
-    assert "flash_attention" in kernel.knobs
+def test_the_value_that_crashes_is_found_among_many_and_the_rest_are_kept():
+    def judge(candidate):
+        if "flash_attention" in candidate.knobs:
+            return TrialResult(status="crashed", failure="crash")
+        return 1.5 if candidate.knobs.get("weights") == "Q8_0" else 1
+
+    search = searched(judge)
+    assert 1 <= sum("flash_attention" in knobs for knobs in tried(search)) <= 2
+    assert search.leader.candidate.knobs["weights"] == "Q8_0"
+
+
+def test_nothing_larger_than_what_ran_out_of_memory_is_launched():
+    def needed(knobs):
+        return ENGINE.fit(STOCK.with_knobs(knobs), TARGET).needed
+
+    def judge(candidate):
+        too_large = needed(candidate.knobs) > needed({})
+        return TrialResult(status="crashed", failure="out_of_memory") if too_large else 1
+
+    crashed = [
+        needed(t.candidate.knobs) for t in searched(judge, held=("weights",)).trials if t.result.failure
+    ]
+    assert crashed and crashed == sorted(set(crashed), reverse=True)
+
+
+def test_what_was_rolled_back_is_not_proposed():
+    assert first_trial(barred=[STOCK.with_knobs(first_trial())]) != first_trial()
+
+
+def test_every_build_runs_as_it_comes_and_the_slow_one_is_not_tuned():
+    rivals = [target_for(name, DENSE, "h100:1") for name in ("vllm", "sglang", "tensorrt-llm")]
+    speeds = {"llama-server": 1.0, "vllm": 4.0, "sglang": 3.8}
+
+    def judge(candidate: Candidate):
+        if candidate.engine not in speeds:
+            return TrialResult(status="crashed", failure="unsupported_model")
+        return speeds[candidate.engine] * (0.95 if candidate.knobs else 1)
+
+    own = target_for("llama-server", DENSE, "h100:1")
+    proposed = [trial.candidate for trial in searched(judge, 12, targets=(own, *rivals)).trials]
+    assert [(c.engine, c.knobs) for c in proposed[:3]] == [("vllm", {}), ("sglang", {}), ("tensorrt-llm", {})]
+    assert {c.engine for c in proposed[3:]} == {"vllm", "sglang"}
+
+
+def test_workers_side_by_side_get_different_trials():
+    known, trials = outlook(), []
+    for _ in range(4):
+        trials.append(Search(known, list(trials)).propose(20))
+    assert len({str(trial.candidate.knobs) for trial in trials}) == 4
 
 
 def test_crashes_gates_and_the_slo_are_constraints():
     assert not any(constraints(TrialResult(status="passed", pressure=0.8)).values())
     assert constraints(TrialResult(status="crashed"))["runs"] > 0
-    assert constraints(TrialResult(status="gate_failed"))["gate"] > 0
+    assert constraints(DAMAGED)["gate"] > 0
     assert constraints(TrialResult(status="slo_unmet", pressure=2))["slo"] > 0
-
-
-def test_a_value_that_crashed_the_engine_is_not_tried_again():
-    def judge(knobs):
-        return TrialResult(status="crashed", failure="bad_flag") if knobs.get("batch") == 256 else scored()
-
-    assert sum(c.knobs.get("batch") == 256 for c in search(judge, 40)) == 1
-
-
-def test_nothing_larger_than_what_ran_out_of_memory_is_launched():
-    def needed(knobs):
-        return get_engine("llama-server").fit(STOCK.with_knobs(knobs), TARGET).needed
-
-    def judge(knobs):
-        too_large = needed(knobs) > 1.2 * needed({})
-        return TrialResult(status="crashed", failure="out_of_memory") if too_large else scored()
-
-    crashed = [needed(c.knobs) for c in search(judge, 40) if judge(c.knobs).failure]
-    assert crashed and crashed == sorted(set(crashed), reverse=True)
-
-
-def test_every_build_runs_as_it_comes_and_only_those_within_reach_are_tuned():
-    rivals = [target_for(name, DENSE, "h100:1") for name in ("vllm", "sglang", "tensorrt-llm")]
-    speeds = {"llama-server": 1.0, "vllm": 3.0, "sglang": 2.8}
-
-    def judge(candidate):
-        if candidate.engine not in speeds:
-            return TrialResult(status="crashed", failure="unsupported_model")
-        return scored(speeds[candidate.engine] * (0.95 if candidate.knobs else 1))
-
-    proposed = search(judge, 15, targets=(TARGET, *rivals))
-    assert [(c.engine, c.knobs) for c in proposed[:3]] == [("vllm", {}), ("sglang", {}), ("tensorrt-llm", {})]
-    assert [c.engine for c in proposed[3:]] == ["vllm", "vllm", "sglang"] * 4
-
-
-def test_gains_that_were_found_side_by_side_are_tried_together():
-    setup = Setup.model_construct(targets=(TARGET,), incumbent=STOCK, held=())
-    lighter, wider = STOCK.with_knobs({"weights": "Q8_0"}), STOCK.with_knobs({"slots": 12})
-    trials = [Tried(1, lighter, scored(1.3)), Tried(2, wider, scored(1.5))]
-    assert Search(setup, trials, wider, 4.0, (), 0.5, 0).propose().knobs == lighter.knobs | wider.knobs

@@ -16,7 +16,7 @@ from tuner.errors import NotFoundError
 from tuner.live import harm
 from tuner.live.records import Recent, outcomes, served_traffic
 from tuner.records import Record, RunState
-from tuner.rollout import Deployed, current_deployment, latest_finished
+from tuner.rollout import current_deployment, latest_finished, slo_of
 from tuner.scripts import assumed_profile
 from tuner.spec import TuneSpec
 from tuner.uploads import read_stream, stored_profile
@@ -89,7 +89,7 @@ def _serving(session: Session, spec: TuneSpec, usual: Vitals) -> tuple[Vitals, l
     since = max(time.time() - spec.drift_window, live.live_at or 0)
     seen = [own for own in outcomes(session, spec.name, since) if own.deployment in (live.id, "")]
     reasons, attainment, usual = [], {}, usual if usual.deployment == live.id else Vitals()
-    for term in harm.live_terms(Deployed.model_validate(live.configuration).slo):
+    for term in harm.live_terms(slo_of(live)):
         if len(missed := harm.misses(seen, term)) >= FEWEST_REQUESTS:
             attainment[term.name] = now = 1 - sum(missed) / len(missed)
             target = 1 - harm.allowed_misses(term)

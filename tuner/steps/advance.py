@@ -1,20 +1,18 @@
 """Deciding what a run does next, from nothing but what is stored."""
 
+import statistics
 import time
 
 from sqlalchemy.orm import Session
 
 from profiler.slo import format_seconds
-from search_space.candidate import Candidate
-from search_space.engines import get_engine
 from store.jobs import enqueue
 from store.tables import Run, Trial
 from tuner.decision import decide, gated
 from tuner.fleet import Needs, online_offers
 from tuner.job import Job, add_event
-from tuner.records import Confirmation, TrialResult, Tried, Verdict, document
+from tuner.records import Confirmation, Tried, Verdict, document
 from tuner.report import ENDED, Phase
-from tuner.search import Search
 from tuner.standing import trial_view
 from tuner.steps.survey import is_choosing
 
@@ -24,7 +22,7 @@ async def advance(job: Job) -> None:
     running = sum(trial.result is None for trial in state.trials)
     searching = state.baseline and not state.confirmation and not state.verdict
     free = _able_workers(job) - running if searching else 0
-    proposal = _propose(job) if free > 0 else None  # Optuna takes its time, so not inside the transaction.
+    proposal = _propose(job) if free > 0 else None  # Proposing takes its time, so not inside the transaction.
     with job.finish() as (session, run):
         if run.phase in ENDED:
             return
@@ -54,22 +52,16 @@ def _able_workers(job: Job) -> int:
     return max(1, len({offer.device for offer in able if not offer.tenants} or {o.device for o in able}))
 
 
-def _propose(job: Job) -> Candidate | None:
-    state, baseline = job.state, job.baseline
-    enough = job.spec.max_trials is not None and len(state.trials) >= job.spec.max_trials
-    in_time = job.left_s() - job.schedule.confirm_s >= baseline.schedule.trial_s
-    if enough or not in_time or baseline.noise_floor.verdict != "passed":
+def _propose(job: Job) -> Tried | None:
+    trials, schedule = job.state.trials, job.baseline.schedule
+    search_s = job.left_s() - job.schedule.confirm_s
+    if search_s < schedule.trial_s or job.baseline.noise_floor.verdict != "passed":
         return None
-    leader = state.leader()
-    return Search(
-        setup=job.setup,
-        trials=state.trials,
-        leader=leader.candidate if leader else job.setup.incumbent,
-        concurrency=job.goal.hardest(baseline.reading).in_flight,
-        remedies=baseline.diagnosis.knobs,
-        incumbent_pressure=min(sample.pressure(baseline.protocol.slo) for sample in baseline.reading.samples),
-        seed=job.spec.seed,
-    ).propose()
+    usual_s = statistics.median([schedule.trial_s, *(t.result.duration_s for t in trials if t.result)])
+    left = max(1, int(search_s / max(usual_s, schedule.trial_s)))
+    if job.spec.max_trials is not None:
+        left = min(left, job.spec.max_trials - len(trials))
+    return job.search().propose(left)
 
 
 def _start(session: Session, run: Run, phase: Phase) -> None:
@@ -78,22 +70,19 @@ def _start(session: Session, run: Run, phase: Phase) -> None:
     enqueue(session, run.id, phase)
 
 
-def _start_trial(job: Job, session: Session, run: Run, candidate: Candidate, *, and_another: bool) -> None:
-    misfit = get_engine(candidate.engine).misfit(candidate, job.setup.target_of(candidate))
-    result = TrialResult(status="unfit", reason=f"not launched: {misfit}") if misfit else None
-    number, run.phase = len(job.state.trials) + 1, "search"
+def _start_trial(job: Job, session: Session, run: Run, trial: Tried, *, and_another: bool) -> None:
+    run.phase = "search"
     session.add(
         Trial(
             run_id=run.id,
-            number=number,
-            candidate=document(candidate),
-            result=document(result) if result else None,
-            view=document(trial_view(job.goal, Tried(number, candidate, result))),
+            number=trial.number,
+            candidate=document(trial.candidate),
+            aim=document(trial.aim),
+            view=document(trial_view(job.goal, trial)),
         )
     )
-    if not misfit:
-        enqueue(session, run.id, "trial", str(number))
-    if misfit or and_another:
+    enqueue(session, run.id, "trial", str(trial.number))
+    if and_another:
         enqueue(session, run.id, "advance", job.lease.job_id)
 
 

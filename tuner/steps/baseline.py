@@ -1,6 +1,7 @@
 """Measuring the incumbent, recording the reference outputs, and planning the rest of the budget."""
 
 import asyncio
+import re
 import statistics
 import time
 from collections.abc import Iterator
@@ -8,10 +9,12 @@ from dataclasses import dataclass
 
 from sqlalchemy.orm import Session
 
+from profiler.demand import Copying, Demand
 from profiler.diagnosis import diagnose
 from profiler.replay.script import Script
 from profiler.sample import Sample
 from profiler.slo import Slo, format_seconds
+from profiler.traffic.profile import Profile
 from profiler.unloaded import drain_s, fix_slo, probe
 from search_space.engines import get_engine
 from store.blobs import keep_blobs, put_blob
@@ -21,13 +24,15 @@ from tuner.gates import fidelity
 from tuner.gates.evidence import STOCK, set_aside
 from tuner.gates.prompts import gate_prompts
 from tuner.goals import GOALS, Goal
-from tuner.job import Job, add_event
+from tuner.job import DATABASE_PATIENCE_S, Job, add_event
 from tuner.records import Baseline, Protocol, Reading, Setup, Verdict, document
 from tuner.report import GateResult
 from tuner.rig import Rig, Stand
-from tuner.scripts import load_script
+from tuner.scripts import load_script, profile_of
+from tuner.search.memory import recall
 
 DEFAULT_SLO = {"ttft_p90": "8x", "tpot_p90": "8x"}
+_ROUGH_TOKEN = re.compile(r"[A-Za-z]+|\S")
 _ALONE_BELOW = 0.5
 """Under this many requests in flight, the recorded load is replayed as one request at a time.
 
@@ -106,7 +111,15 @@ async def measure(
     )
     diagnosis = diagnose(goal.hardest(reading))
     remedies = get_engine(setup.incumbent.engine).remedies.get(diagnosis.bottleneck, ())
+    demand = demand_of(
+        profile_of(job.lease.db, job.spec), script, stock.unloaded, stock.reference, goal.protocol.slo
+    )
+    job.lease.db.wait_until_up(DATABASE_PATIENCE_S)
+    with job.lease.db.read() as session:
+        memories = recall(session, job.spec, setup, demand)
     found = Baseline(
+        demand=demand,
+        memories=memories,
         protocol=goal.protocol,
         unloaded=stock.unloaded,
         reading=reading,
@@ -116,6 +129,21 @@ async def measure(
         schedule=budget.make_schedule(job.spec, goal.protocol, costs, job.left_s()),
     )
     return found, stock.reference
+
+
+def demand_of(
+    profile: Profile, script: Script, unloaded: Sample, reference: list[fidelity.Answer], slo: Slo
+) -> Demand:
+    def pieces(text: str) -> list[str]:
+        return _ROUGH_TOKEN.findall(text)
+
+    copying = Copying.of(
+        (pieces(" ".join(str(m.get("content") or "") for m in own.prompt["messages"])), pieces(own.text))
+        for own in reference
+        if own.text
+    )
+    asked = Demand.of(profile, script.shaping.shrink).model_copy(update={"copying": copying})
+    return asked.as_measured(unloaded, slo, stops_by_itself=script.is_real_text)
 
 
 def _protocol(job: Job, script: Script, unloaded: Sample, fixed: Slo | None) -> Protocol:
@@ -140,8 +168,10 @@ def _findings(job: Job, found: Baseline) -> Iterator[str]:
     else:
         yield "The incumbent met the SLO at no load that was tried."
     yield str(found.diagnosis)
+    if hints := sum(len(memory.trials) for memory in found.memories):
+        yield f"The search starts from {hints} trials of earlier runs. They are hints, and are measured again."
     trials = max(0, int((job.left_s() - schedule.confirm_s - schedule.gates_s) / (2 * schedule.trial_s)))
-    provable = budget.provable_gain(goal.hardest(found.reading), schedule)
+    provable = budget.provable_gain(goal.hardest(found.reading), schedule, goal.launch_noise)
     yield (
         f"About {trials} trials fit the budget. {format_seconds(schedule.confirm_s)} is set aside for "
         f"{schedule.pairs} pairs of launches, enough to prove an estimated {provable:.2f} times or more."

@@ -1,21 +1,21 @@
 """One trial: a race within the time for searching. A crash is a result too."""
 
 import time
+from dataclasses import replace
 
 from sqlalchemy import update
 
 from profiler.replay.fillers import OutOfTextError
-from search_space.candidate import Candidate
 from search_space.errors import SetupError
 from store.home import disk_problem
 from store.tables import Trial
 from tuner.gates import fidelity
 from tuner.gates.evidence import set_aside
 from tuner.job import Job, add_event
-from tuner.race import Leader, Race
 from tuner.records import TrialResult, Tried, document
 from tuner.report import GateResult
 from tuner.rig import EngineError, Stand
+from tuner.search.race import Race
 from tuner.sharing import NoRoomError
 from tuner.standing import trial_view
 
@@ -29,7 +29,7 @@ async def trial(job: Job) -> None:
     reserved_s = (1 - _BORROWED_FROM_CONFIRMATION) * job.schedule.confirm_s
     try:
         async with job.limited(job.left_s() - reserved_s):
-            result = await _measure(job, number, candidate)
+            result = await _measure(job, job.state.trial(number))
     except TimeoutError:
         result = TrialResult(status="stopped_early", reason="the time for searching ran out")
     except NoRoomError as error:
@@ -49,31 +49,31 @@ async def trial(job: Job) -> None:
 
 def record(job: Job, result: TrialResult) -> None:
     number = int(job.lease.subject)
-    candidate = job.state.trial(number).candidate
+    candidate = (tried := job.state.trial(number)).candidate
     knobs = ", ".join(f"{name}={value}" for name, value in candidate.knobs.items()) or "stock"
     described = f"{candidate.build}: {knobs}" if len(job.setup.targets) > 1 else knobs
     with job.finish() as (session, run):
         if result.gate:
             result = result.model_copy(update={"gate": set_aside(session, run.id, str(number), result.gate)})
-        view = document(trial_view(job.goal, Tried(number, candidate, result)))
+        view = document(trial_view(job.goal, replace(tried, result=result)))
         ours = update(Trial).filter_by(run_id=run.id, number=number)
         session.execute(ours.values(result=document(result), view=view, finished_at=time.time()))
         status = "ahead" if result.status == "passed" else result.status.replace("_", " ")
+        if knob := tried.aim.undoes:
+            described = f"the leader without its change of {knob}"
+            status = "dropped" if result.status == "passed" else "the change stays"
         add_event(session, run, f"Trial {number} ({described}), {status}: {result.reason}")
 
 
-async def _measure(job: Job, number: int, candidate: Candidate) -> TrialResult:
-    leader = Leader(job.setup.incumbent, job.baseline.reading, 1.0)
-    if (best := job.state.leader()) and best.result and best.result.reading and best.result.score:
-        leader = Leader(best.candidate, best.result.reading, best.result.score)
-
+async def _measure(job: Job, trial: Tried) -> TrialResult:
     async def gate(stand: Stand) -> GateResult:
         stand.say("checking fidelity")
         return await fidelity.check(stand.client, job.reference(), job.limits, whole=False)
 
-    servers = job.rig.servers(candidate)
-    race = Race(job.rig, job.goal, job.scripts()[0], job.baseline.schedule.search_window_s, leader, gate)
-    measured = await race.run(number, candidate)
+    servers, window_s = job.rig.servers(trial.candidate), job.baseline.schedule.search_window_s
+    measured = await Race(
+        job.rig, job.goal, job.scripts()[0], window_s, job.search(), trial, gate, job.spec.max_tail_growth
+    ).run()
     return measured.value.model_copy(
         update={"servers": servers, "noisy": measured.noisy, "launch_s": job.rig.launches_s[-1]}
     )

@@ -9,23 +9,29 @@ from tuner.records import Tried
 
 
 class Lessons:
-    def __init__(self, target: Target, trials: Sequence[Tried], leader: Candidate) -> None:
-        self._target, self._engine = target, get_engine(leader.engine)
+    def __init__(self, target: Target, trials: Sequence[Tried]) -> None:
+        self._target, self._engine = target, get_engine(target.build.engine)
         self._space = self._engine.space(target)
         results = [(trial.candidate, trial.result) for trial in trials if trial.result]
         started = [candidate for candidate, result in results if result.status not in ("crashed", "unfit")]
-        # What the leader has passed the gate, and what any launch has run with did not crash it.
-        self._damaging = [_beyond(c, [leader]) for c, result in results if result.status == "gate_failed"]
+        # Formats that passed one by one may still fail together, so a failure rules out all of its own.
+        sound = [c for c, result in results if result.status == "passed"]
+        failed = (c for c, result in results if result.status == "gate_failed")
+        # Unless those have passed together, and something else did the damage.
+        self._damaging = [
+            c.knobs for c in failed if not any(self._space.at_least_as_lossy(s.knobs, c.knobs) for s in sound)
+        ]
+        # What any launch has run with did not crash it.
         self._crashing = [_beyond(c, started) for c, result in results if result.failure]
-        fitted = max(map(self._memory, started), default=0.0)
-        too_large = (self._memory(c) for c, result in results if result.failure == "out_of_memory")
+        too_large = [self._memory(c) for c, result in results if result.failure == "out_of_memory"]
+        fitted = max(map(self._memory, started), default=0.0) if too_large else 0.0
         self._too_large = min((size for size in too_large if size > fitted), default=float("inf"))
 
     def rule_out(self, candidate: Candidate) -> bool:
         return (
             any(self._space.at_least_as_lossy(candidate.knobs, knobs) for knobs in self._damaging)
             or any(knobs and knobs.items() <= candidate.knobs.items() for knobs in self._crashing)
-            or self._memory(candidate) >= self._too_large
+            or (self._too_large < float("inf") and self._memory(candidate) >= self._too_large)
         )
 
     def _memory(self, candidate: Candidate) -> float:

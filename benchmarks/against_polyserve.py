@@ -1,0 +1,104 @@
+"""AIPerf on stock and on two tuners' winners, for one stream of code editing. Each gets fresh launches.
+
+Tune with each tool first, on this machine's build of llama-server. docs/benchmarks.md has those commands.
+"""
+
+import argparse
+import asyncio
+import json
+import shlex
+import statistics
+import subprocess
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from real_engine import candidate, real_rig, script_of
+
+from api.cli.demo import MODEL
+from profiler.traffic.synthetic.presets import PRESETS
+from search_space.candidate import Candidate
+from search_space.engines import get_engine
+from tuner.gates import fidelity
+from tuner.gates.prompts import gate_prompts
+from tuner.rig import Stand
+from tuner.spec import TuneSpec
+
+TUNED_ON, REQUESTS = 400, 12
+
+
+def prompts() -> list[str]:
+    return [row["messages"][0]["content"] for row in PRESETS["code-editing"](TUNED_ON + REQUESTS, 0)]
+
+
+def write_prompts(path: Path) -> None:
+    """Both tuners read this file. AIPerf gets the prompts that follow it."""
+    rows = (
+        {"messages": [{"role": "user", "content": p}], "max_tokens": 128, "temperature": 0} for p in prompts()
+    )
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in list(rows)[:TUNED_ON]))
+
+
+def candidate_of(text: str) -> Candidate:
+    weights, *flags = shlex.split(text)
+    own = get_engine("llama-server").parse_flags(flags).candidate
+    return own.with_knobs(own.knobs | {"weights": weights})
+
+
+async def aiperf(program: Path, folder: Path, stand: Stand) -> float:
+    options = f"""profile --model {stand.client.model} --tokenizer {MODEL} --url {stand.client.url}
+        --endpoint-type chat --streaming --concurrency 1 --request-count {REQUESTS} --ui-type none
+        --custom-dataset-type single_turn --dataset-sampling-strategy sequential --use-server-token-count
+        --use-legacy-max-tokens --extra-inputs temperature:0 --no-gpu-telemetry --no-server-metrics"""
+    command = [program, *options.split(), "--input-file", folder / "prompts.jsonl", "--artifact-dir", folder]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return json.loads((folder / "profile_export_aiperf.json").read_text())["output_token_throughput"]["avg"]
+
+
+async def main(program: Path, winners: dict[str, Candidate], rounds: int) -> None:
+    script, defaults, arms = (
+        script_of("code-editing"),
+        TuneSpec(name="any", model="any"),
+        {"stock": candidate()} | winners,
+    )
+    limits = fidelity.Limits(defaults.max_kl, defaults.min_agreement)
+    with tempfile.TemporaryDirectory() as name, real_rig(context=2048) as (rig, _):
+        rows = ({"text": prompt, "output_length": 128} for prompt in prompts()[TUNED_ON:])
+        (Path(name) / "prompts.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        speeds: dict[str, list[float]] = {arm: [] for arm in arms}
+        for number in range(rounds):
+            for arm in list(arms)[:: -1 if number % 2 else 1]:
+                speeds[arm].append(
+                    (await rig.run(arm, arms[arm], script, partial(aiperf, program, Path(name)))).value
+                )
+                print(f"{arm}: {speeds[arm][-1]:.1f} tokens/s", flush=True)
+        asked = await rig.run(
+            "stock", candidate(), script, lambda s: fidelity.ask(s.client, gate_prompts(script, 0))
+        )
+        for arm, own in winners.items():
+            gate = await rig.run(
+                arm, own, script, lambda s: fidelity.check(s.client, asked.value, limits, whole=True)
+            )
+            gain = statistics.geometric_mean(speeds[arm]) / statistics.geometric_mean(speeds["stock"])
+            print(
+                f"{arm}: {gain:.2f} times stock; fidelity {gate.value.verdict}, {gate.value.summary}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write-prompts", type=Path, metavar="FILE", help="write what to tune on, and end")
+    parser.add_argument("--aiperf", type=Path, default="aiperf", help="from an environment of its own")
+    for tool in ("trimtab", "polyserve"):
+        parser.add_argument(f"--{tool}", type=candidate_of, metavar="'WEIGHTS FLAGS'", help="its winner")
+    parser.add_argument("--rounds", type=int, default=2)
+    options = parser.parse_args()
+    if options.write_prompts:
+        write_prompts(options.write_prompts)
+    elif options.trimtab and options.polyserve:
+        asyncio.run(
+            main(options.aiperf, {"Trimtab": options.trimtab, "polyserve": options.polyserve}, options.rounds)
+        )
+    else:
+        parser.error("give both winners")

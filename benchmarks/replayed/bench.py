@@ -1,0 +1,121 @@
+"""A rig that launches nothing. It answers from a world, and counts the machine time that would have passed."""
+
+import math
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from profiler.distribution import Distribution
+from profiler.replay.planner import Window
+from profiler.sample import Sample
+from replayed.world import Behaviour, World
+from search_space.candidate import Candidate
+from tuner.goals import GOALS
+from tuner.records import Reading, Setup
+from tuner.report import GateResult
+from tuner.rig import EngineError, Measured
+
+SLOW_LAUNCH_S = 60.0
+_KEPT = 12
+_NONE = Distribution()
+
+
+@dataclass(frozen=True)
+class Clock:
+    as_launched: float = 0.0
+    with_slow_launches: float = 0.0
+
+    def later(self, seconds: float, launch_s: float | None = None) -> "Clock":
+        slow_s = 0.0 if launch_s is None else SLOW_LAUNCH_S
+        return Clock(self.as_launched + seconds + (launch_s or 0), self.with_slow_launches + seconds + slow_s)
+
+
+class Bench:
+    def __init__(self, world: World, seed: int, incumbent: Candidate | None = None) -> None:
+        self.world, self.seed, self.rng, self.clock = world, seed, random.Random(seed), Clock()
+        self.stock = Candidate(engine=world.target.build.engine)
+        self.incumbent = incumbent or self.stock
+        stock = SimpleNamespace(candidate=self.stock)
+        setup = Setup.model_construct(targets=(world.target,), stock=stock, incumbent=self.incumbent, held=())
+        self.goal = GOALS[world.objective](setup, world.protocol)
+
+    async def run(
+        self,
+        label: str,
+        candidate: Candidate,
+        script: object,
+        work: Callable[[Any], Awaitable[Any]],
+        **_: object,
+    ) -> Measured:
+        behaviour = self.world.behaviour(candidate.knobs)
+        self.clock = self.clock.later(0, behaviour.launch_s)
+        if behaviour.curve is None:
+            raise EngineError("crash", "the engine crashed", "")
+        return Measured(await work(Stand(self, behaviour)), noisy=False)
+
+    async def baseline(self) -> Reading:
+        """Every method needs it, so the clock starts after it."""
+        goal, window_s = self.goal, self.world.window_s
+
+        async def measure(stand: Any) -> Reading:
+            first = await goal.play(stand, goal.first_load(), window_s, self.seed)
+            return await goal.with_overload(stand, await goal.complete(stand, first, window_s, 12), window_s)
+
+        reading = (await self.run("Incumbent", self.incumbent, None, measure)).value
+        self.clock = Clock()
+        return reading
+
+    async def gate(self, stand: Any) -> GateResult:
+        self.clock = self.clock.later(stand.behaviour.gate_s)
+        return GateResult(
+            gate="fidelity", verdict="passed" if stand.behaviour.is_sound else "failed", summary=""
+        )
+
+
+class Stand:
+    """It is its own planner too. Half of the noise belongs to the launch, and half to each replay."""
+
+    script = SimpleNamespace(has_recorded_text=True)
+
+    def __init__(self, bench: Bench, behaviour: Behaviour) -> None:
+        self._bench, self.behaviour, self._luck = bench, behaviour, bench.rng.gauss(0, 1)
+        self.launch_s = behaviour.launch_s
+
+    async def play(self, choose: Callable[["Stand"], Sample]) -> Sample:
+        sample = choose(self)
+        self._bench.clock = self._bench.clock.later(self.behaviour.untimed_s + sample.window_s)
+        return sample
+
+    def single(self, requests: int, seed: int, **_: object) -> Sample:
+        return self._sample(None, self._bench.world.window_s, seed, requests)
+
+    def steady(self, load: float, window: Window, seed: int) -> Sample:
+        return self._sample(load, window.length_s, seed, max(1, round(load * window.length_s)))
+
+    def _sample(self, load: float | None, window_s: float, seed: int, requests: int) -> Sample:
+        world, curve = self._bench.world, self.behaviour.curve
+        assert curve
+        shortness = math.sqrt(world.window_s / window_s)
+        luck = (self._luck + shortness * self._bench.rng.gauss(0, 1)) / math.sqrt(2)
+        sessions = shortness * world.noise.sessions * random.Random(seed).gauss(0, 1)
+        faster, calmer = world.noise.speed * luck, world.noise.pressure * luck
+        tokens, pressure, in_flight, request_s = curve.at(load).tolist()
+        request_s = math.exp(request_s - faster + sessions)
+        latencies = dict.fromkeys(("ttft", "tpot", "itl", "task"), _NONE) | {"e2e": _all(request_s, requests)}
+        for term in world.protocol.slo.terms:
+            latencies[term.metric] = _all(term.limit * math.exp(pressure - calmer + sessions), requests)
+        return Sample(
+            load=load,
+            window_s=window_s if load else requests * request_s,
+            requests=requests,
+            output_tokens=requests,
+            tokens_per_s=math.exp(tokens + faster),
+            latencies=latencies,
+            in_flight=math.exp(in_flight),
+        )
+
+
+def _all(seconds: float, requests: int) -> Distribution:
+    return Distribution(values=(seconds,), count=min(requests, _KEPT))

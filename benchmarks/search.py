@@ -1,0 +1,94 @@
+"""Trimtab's search against plain ones, replayed on recorded tables and on a simulator. It launches nothing."""
+
+import argparse
+import asyncio
+import json
+import math
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The matrices are small, and the cores go to processes.
+sys.path.insert(0, str(Path(__file__).parent))
+
+from replayed import contests
+from replayed.check import check
+from replayed.others import METHODS
+
+WORKLOADS = (*(f"simulated-{name}" for name in contests.SCENES), *contests.TABLES)
+
+
+def _run(contest: Callable[..., Any], *arguments: object) -> Any:
+    return asyncio.run(contest(*arguments))
+
+
+def _rounded(value: Any) -> Any:
+    """What never happens has no time, and is null."""
+    if isinstance(value, dict):
+        return {name: _rounded(own) for name, own in value.items()}
+    return (round(value, 3) if math.isfinite(value) else None) if isinstance(value, float) else value
+
+
+def measure(seed: int, seeds: int, level_runs: int) -> dict[str, Any]:
+    with ProcessPoolExecutor() as pool:
+        retuning = pool.submit(_run, contests.retune, seed, seeds)
+        promoting = [
+            pool.submit(_run, contests.false_promotions, t, seed, level_runs // 2) for t in contests.TABLES
+        ]
+        timing = {
+            workload: {
+                m: pool.submit(_run, contests.compare, workload, m, seed, seeds)
+                for m in ("Trimtab", *METHODS)
+            }
+            for workload in WORKLOADS
+        }
+        checks = {table: pool.submit(check, table) for table in contests.TABLES}
+    times = {
+        workload: {m: own.result() for m, own in methods.items()} for workload, methods in timing.items()
+    }
+
+    def ratios(clock: str) -> dict[str, float]:
+        return {
+            workload: getattr(own["Trimtab"].median, clock)
+            / min(getattr(own[m].median, clock) for m in METHODS)
+            for workload, own in times.items()
+        }
+
+    cold, warm = retuning.result().values()
+    return {
+        "time_ratio": ratios("as_launched"),
+        "time_ratio_with_slow_launches": ratios("with_slow_launches"),
+        "retune_ratio": warm.median.as_launched / cold.median.as_launched,
+        "false_promotion_rate": sum(own.result() for own in promoting) / (level_runs // 2 * 2),
+        "seconds": {workload: {m: asdict(t) for m, t in own.items()} for workload, own in times.items()},
+        "retune_seconds": {kind: asdict(own) for kind, own in retuning.result().items()},
+        "simulator_against_tables": {table: own.result() for table, own in checks.items()},
+    }
+
+
+def show(found: dict[str, Any]) -> None:
+    print("Median machine time to 95% of the best, and with launches of 60 s; the seeds that got there.")
+    for workload, methods in (found["seconds"] | {"simulated re-tune": found["retune_seconds"]}).items():
+        print(workload)
+        for method, own in methods.items():
+            seconds = "{:8.0f} s {:8.0f} s".format(*own["median"].values())
+            print(f"  {method:20}{seconds}{own['reached']:6.0%}")
+    for name in found.keys() - {"seconds", "retune_seconds"}:
+        print(f"{name}: {json.dumps(_rounded(found[name]))}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="chooses the simulated worlds and all noise")
+    parser.add_argument("--seeds", type=int, default=50, help="searches for each method and workload")
+    parser.add_argument(
+        "--level-runs", type=int, default=1000, help="runs in which nothing beats the incumbent"
+    )
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    results = measure(options.seed, options.seeds, options.level_runs)
+    print(json.dumps(_rounded(results), indent=2)) if options.json else show(results)

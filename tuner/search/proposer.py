@@ -1,0 +1,181 @@
+"""Proposing a run's next trial.
+
+Every build first runs as it comes. Then each trial goes to the candidate with the largest expected gain, until
+that is too small to be worth a launch. Last, the leader's changes are undone one at a time.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from search_space.candidate import Candidate
+from tuner.goals import Goal, Latency
+from tuner.records import Aim, Baseline, Duel, Reading, TrialResult, Tried, leader_of
+from tuner.search import tpe
+from tuner.search.beliefs import Beliefs, Effects, predicted_lead
+from tuner.search.landscape import Landscape, Spot
+from tuner.search.lessons import Lessons
+from tuner.search.prospects import LEAST_LEAD, Prospects
+from tuner.search.risks import Risks
+
+_LEAST_PROMISE = 0.008
+"""The expected gain, as a share, below which a launch is not worth its time."""
+_PATIENCE = 12
+"""With every so many trials that brought no new leader, twice as much must be expected of the next."""
+_ABLATIONS_SHARE = 1 / 3
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What is known before the first trial."""
+
+    landscape: Landscape
+    effects: Effects
+    risks: Risks
+    incumbent: Reading
+    barred: Sequence[Candidate]
+
+    @classmethod
+    def of(cls, goal: Goal, baseline: Baseline) -> Self:
+        setup = goal.setup
+        landscape = Landscape(
+            [(target, setup.stock_of(target)) for target in setup.targets],
+            setup.incumbent,
+            baseline.demand,
+            in_flight=goal.hardest(baseline.reading).in_flight,
+            for_latency=isinstance(goal, Latency),
+            held=setup.held,
+            remedies=baseline.diagnosis.knobs,
+        )
+        effects, risks = (known.remembered(landscape, baseline.memories) for known in (Effects, Risks))
+        return cls(landscape, effects, risks, baseline.reading, setup.barred)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Search:
+    outlook: Outlook
+    trials: Sequence[Tried]
+    seed: int = 0
+
+    @cached_property
+    def leader(self) -> Tried:
+        """The incumbent is trial 0."""
+        measured = TrialResult(status="passed", score=1.0, reading=self.outlook.incumbent)
+        incumbent = Tried(0, self.outlook.landscape.incumbent, measured)
+        return leader_of(self.trials, self.outlook.incumbent) or incumbent
+
+    def propose(self, trials_left: int) -> Tried | None:
+        """None if nothing is worth a trial, or not before those that run have ended."""
+        if trials_left < 1:
+            return None
+        ablations = self._ablations()
+        reserved = min(len(ablations), int(_ABLATIONS_SHARE * (len(self.trials) + trials_left)))
+        is_exploring = trials_left > reserved and not any(trial.aim.undoes for trial in self.trials)
+        found = self._explore() if is_exploring else None
+        if found is None and all(trial.result for trial in self.trials):
+            found = next(iter(ablations), None)
+        return found and Tried(len(self.trials) + 1, found[0].candidate, None, found[1])
+
+    def expect(self, trial: Tried, duel: Duel | None = None) -> tuple[float, float]:
+        """The mean and deviation of a trial's log lead over the leader, given its duel so far."""
+        known = [own for own in self.trials if own.result and own.number != trial.number]
+        if duel:
+            known.append(replace(trial, result=TrialResult(status="running", duel=duel)))
+        means, deviations = self._believe(known).leads([self._spot(trial)], self._spot(self.leader))
+        return float(means[0]), float(deviations[0])
+
+    def predicted(self, trial: Tried) -> float:
+        return predicted_lead(self._spot(trial), self._spot(self.leader))
+
+    def _explore(self) -> tuple[Spot, Aim] | None:
+        landscape, leader = self.outlook.landscape, self._spot(self.leader)
+        tried = [landscape.spot(landscape.incumbent), *map(self._spot, self.trials)]
+        for region in landscape.regions.values():
+            if all(spot.region is not region for spot in tried) and region.stock not in self.outlook.barred:
+                return region.spot({}), Aim()
+        pending = [leader, *(self._spot(trial) for trial in self.trials if not trial.result)]
+        bar = float(self._beliefs.leads(pending, leader)[0].max()) + math.log(LEAST_LEAD)
+        risks = self.outlook.risks.after(self.trials)
+        prospects = Prospects(
+            self._beliefs, risks, leader, bar, lambda s: s not in tried and self._may_try(s)
+        )
+        for start in self._starts():
+            prospects.explore(start)
+            prospects.consider([start.region.spot(start.region.held)])
+        prospects.consider(tpe.suggestions(leader, self.trials, self.seed))
+        offers = [(best[1], best[0], Aim()) for best in [prospects.best()] if best]
+        # A loser that may yet be better, as behind a lucky leader, gets a rematch. That takes two launches.
+        losers = [
+            spot
+            for trial in self.trials
+            if (result := trial.result) and result.duel and result.status in ("stopped_early", "passed")
+            if tried.count(spot := self._spot(trial)) == 1 and spot is not leader and not result.worse_tail
+        ]
+        if losers := list(filter(self._may_try, losers)):
+            gains = prospects.gains(losers).tolist()
+            offers += [(gain / 2, spot, Aim(rematch=True)) for gain, spot in zip(gains, losers, strict=True)]
+        least = _LEAST_PROMISE * 2 ** ((len(self.trials) - self.leader.number) / _PATIENCE)
+        best = max(offers, key=lambda offer: offer[0], default=None)
+        return (best[1], best[2]) if best and best[0] >= least else None
+
+    def _starts(self) -> Iterator[Spot]:
+        """The leader, and the best of each other build that has run. Other weights may mend a failed gate."""
+        leader = self._spot(self.leader)
+        yield leader
+        landscape = self.outlook.landscape
+        measured = [self._spot(trial) for trial in self.trials if trial.result and trial.result.duel]
+        for region in landscape.regions.values():
+            own = [spot for spot in (landscape.spot(landscape.incumbent), *measured) if spot.region is region]
+            if own and region is not leader.region:
+                yield own[int(self._beliefs.leads(own, leader)[0].argmax())]
+
+    def _ablations(self) -> list[tuple[Spot, Aim]]:
+        """The change that seems worth least comes first."""
+        if not self.leader.number or not self.leader.result or self.leader.result.status != "passed":
+            return []
+        leader, landscape = self._spot(self.leader), self.outlook.landscape
+        region, knobs = leader.region, leader.candidate.knobs
+        incumbent = landscape.spot(landscape.incumbent)
+        before = incumbent.candidate.knobs if incumbent.region is region else {}
+        done = {trial.aim.undoes for trial in self.trials}
+        undone = {
+            name: spot
+            for name in knobs | before
+            if name not in done
+            if (spot := region.spot({**knobs, name: before.get(name)})) not in (leader, incumbent)
+            if self._may_try(spot)
+        }
+        leads = self._beliefs.leads(list(undone.values()), leader)[0].tolist() if undone else []
+        order = sorted(zip(leads, undone, strict=True), reverse=True)
+        return [(undone[name], Aim(undoes=name)) for _, name in order]
+
+    def _may_try(self, spot: Spot) -> bool:
+        candidate = spot.candidate
+        return not (
+            candidate in self.outlook.barred
+            or spot.misfit
+            or self._lessons[candidate.build].rule_out(candidate)
+        )
+
+    @cached_property
+    def _lessons(self) -> dict[str, Lessons]:
+        incumbent = Tried(0, self.outlook.landscape.incumbent, TrialResult(status="passed"))
+        return {
+            build: Lessons(
+                region.target, [t for t in (incumbent, *self.trials) if t.candidate.build == build]
+            )
+            for build, region in self.outlook.landscape.regions.items()
+        }
+
+    @cached_property
+    def _beliefs(self) -> Beliefs:
+        return self._believe(self.trials)
+
+    def _believe(self, trials: Sequence[Tried]) -> Beliefs:
+        landscape = self.outlook.landscape
+        return Beliefs(landscape, self.outlook.effects, landscape.incumbent, trials)
+
+    def _spot(self, trial: Tried) -> Spot:
+        return self.outlook.landscape.spot(trial.candidate)

@@ -1,0 +1,90 @@
+"""Finding the candidate from which a trial can expect the most."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from scipy.special import ndtr
+
+from profiler.prediction import Floats
+from tuner.search.beliefs import Beliefs, Effects
+from tuner.search.landscape import Landscape, Spot
+from tuner.search.risks import Risks
+
+LEAST_LEAD = 1.01
+_CLIMBS = 3
+_MOST_COMBINED = 12
+
+
+@dataclass
+class Prospects:
+    beliefs: Beliefs
+    risks: Risks
+    leader: Spot
+    bar: float
+    """The log lead over the leader from which on a candidate would be a gain."""
+    is_open: Callable[[Spot], bool]
+    _gains: dict[Spot, float] = field(default_factory=dict)
+
+    def gains(self, spots: Sequence[Spot]) -> Floats:
+        """The expected improvement of each, in log speed."""
+        means, deviations = self.beliefs.leads(spots, self.leader)
+        z = (means - self.bar) / deviations
+        expected = deviations * (z * ndtr(z) + np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi))
+        return np.asarray(expected * self.risks.soundness(spots))
+
+    def consider(self, spots: Iterable[Spot]) -> None:
+        if new := [spot for spot in dict.fromkeys(spots) if spot not in self._gains]:
+            self._gains |= dict(zip(new, self.gains(new).tolist(), strict=True))
+
+    def explore(self, start: Spot) -> None:
+        """Considers every move from there, and those that should pay all at once."""
+        self.consider([*(spot for _, spot in start.region.neighbours(start)), *self._combined(start)])
+
+    def best(self) -> tuple[Spot, float] | None:
+        """Climbs on from the best of those considered, a move at a time."""
+        found = self._best_open()
+        for _ in range(_CLIMBS):
+            if found is None:
+                return None
+            self.explore(start := found)
+            if (found := self._best_open()) is start:
+                break
+        return found and (found, self._gains[found])
+
+    def _best_open(self) -> Spot | None:
+        return next(
+            filter(self.is_open, sorted(self._gains, key=self._gains.__getitem__, reverse=True)), None
+        )
+
+    def _combined(self, start: Spot) -> Iterator[Spot]:
+        if not (moves := start.region.neighbours(start)):
+            return
+        spots = [spot for _, spot in moves]
+        # A move that is refused takes the others with it, so its risk counts as a loss.
+        worths = self.beliefs.leads(spots, start)[0] + np.log(
+            self.risks.soundness(spots) / self.risks.soundness([start])
+        )
+        reached, moved = start, set[str]()
+        for place in np.argsort(-worths)[: min(_MOST_COMBINED, int((worths > 0).sum()))]:
+            move = moves[place][0]
+            if (
+                moved.isdisjoint(move)
+                and not (joined := start.region.spot(reached.candidate.knobs | move)).misfit
+            ):
+                yield (reached := joined)
+                moved |= move.keys()
+
+
+def first_trials(landscape: Landscape) -> list[Spot]:
+    """The incumbent, the trial that a search would begin with, and each first move alone, by its promise."""
+    start, risks = landscape.spot(landscape.incumbent), Risks.remembered(landscape, ())
+    beliefs = Beliefs(landscape, Effects.remembered(landscape, ()), landscape.incumbent, ())
+    prospects = Prospects(
+        beliefs, risks, start, math.log(LEAST_LEAD), lambda s: s is not start and not s.misfit
+    )
+    prospects.explore(start)
+    moves = [start.region.spot(move) for move in start.region.first_moves]
+    moves.sort(key=lambda spot: -prospects.gains([spot])[0])
+    return list(dict.fromkeys([start, *(prospects.best() or (start, 0))[:1], *moves]))

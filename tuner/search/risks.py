@@ -1,0 +1,81 @@
+"""How likely a candidate is to be refused, however fast it is.
+
+Each value of a knob may be to blame by itself. One that has come through is cleared, and a failure's blame is
+shared among the rest, so a few trials find the culprit among many changes.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from profiler.prediction import Floats
+from search_space.knob import Knob
+from tuner.records import Memory, TrialResult, Tried
+from tuner.search.landscape import Landscape, Spot, Value
+
+_LOSSY = (0.15, 0.65, 0.8)
+"""For the mildest format after stock's, the next, and all harsher ones."""
+_CRASH, _KERNEL_CRASH, _HARMLESS, _BURSTY = 0.01, 0.05, 0.003, 0.4
+
+Ordeal = Callable[[TrialResult], bool | None]
+"""Whether a trial came through; None if it was not put to that test."""
+_ORDEALS: tuple[Ordeal, ...] = (
+    lambda result: False if result.status == "crashed" else (result.duel is not None or None),
+    lambda result: False if result.status == "gate_failed" else (result.status == "passed" or None),
+    lambda result: False if result.worse_tail else (result.status in ("passed", "gate_failed") or None),
+)
+
+
+class Risks:
+    def __init__(self, landscape: Landscape, chances: Floats) -> None:
+        self._landscape, self._chances = landscape, chances
+
+    @classmethod
+    def remembered(cls, landscape: Landscape, memories: Sequence[Memory]) -> "Risks":
+        # The gaps between chunks grow under speculation, which only a lone stream shows clearly.
+        minds_gaps = landscape.for_latency and not landscape.demand.slo.has("itl")
+        usual = np.zeros((len(_ORDEALS), len(landscape.places)))
+        for (build, name, value), place in landscape.places.items():
+            if not name:
+                usual[:, place] = _CRASH
+            elif value != (knob := landscape.regions[build].space[name]).default:
+                crash = _KERNEL_CRASH if knob.kind in ("kernel", "parallelism") else _CRASH
+                bursty = _BURSTY if minds_gaps and name == "speculation" else _CRASH
+                usual[:, place] = crash, _damage(knob, value), bursty
+        chances = usual
+        for memory in memories:
+            learnt = cls(landscape, chances).after(memory.trials)._chances
+            chances = memory.likeness * learnt + (1 - memory.likeness) * usual
+        return cls(landscape, chances * (1 - landscape.spot(landscape.incumbent).vector))
+
+    def after(self, trials: Sequence[Tried]) -> "Risks":
+        landscape, chances = self._landscape, self._chances.copy()
+        ended = [
+            (landscape.spot(trial.candidate).vector > 0, trial.result)
+            for trial in trials
+            if trial.result and trial.candidate.build in landscape.regions
+        ]
+        for own, ordeal in zip(chances, _ORDEALS, strict=True):
+            outcomes = [(values, ordeal(result)) for values, result in ended]
+            for values in (values for values, came_through in outcomes if came_through):
+                own[values] = 0
+            for values in (values for values, came_through in outcomes if came_through is False):
+                own[values] /= max(1e-9, 1 - np.prod(1 - own[values]))
+        return Risks(landscape, chances)
+
+    def soundness(self, spots: Sequence[Spot]) -> Floats:
+        """The chance of each that it starts, passes the gate, and leaves the tails as they are."""
+        safe = np.log(np.maximum(1 - self._chances, 1e-6)).sum(axis=0)
+        return np.exp(np.array([spot.vector for spot in spots]) @ safe)
+
+
+def _damage(knob: Knob, value: Value) -> float:
+    if not knob.changes_outputs or value not in knob.values:
+        return _HARMLESS
+    start = knob.values.index(knob.default) if knob.default in knob.values else -1
+    # Checkpoints come in order of size, and two of one width are equally mild.
+    milder = {
+        str(own).partition("-")[0].replace("INT8", "FP8")
+        for own in knob.values[start + 1 : knob.values.index(value) + 1]
+    }
+    return _LOSSY[min(len(milder), len(_LOSSY)) - 1] if milder else _HARMLESS
