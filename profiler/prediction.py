@@ -1,7 +1,7 @@
 """A candidate's speed from first principles. It orders trials and plans, and is never reported as a result.
 
-A step reads the weights and its requests' KV caches once, and multiplies each of its tokens through the model.
-Prompts and answers share the device's time.
+A step reads the weights and its requests' KV caches once, and multiplies each of its tokens through the
+model. Prompts and answers share the device's time.
 """
 
 import math
@@ -129,7 +129,7 @@ class Predictor:
         )
         flops = self._roofline(traits).flops * _FLOPS_REACHED * cards * _SPLIT_LOSS ** math.log2(cards)
         operations = 2 * model.parameters * model.active_share
-        return self.compute_scale * operations / (flops * (_UNPACKING if is_packed else 1))
+        return float(self.compute_scale * operations / (flops * (_UNPACKING if is_packed else 1)))
 
     def _roofline(self, traits: Traits) -> Roofline:
         return Roofline.of(

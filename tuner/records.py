@@ -270,7 +270,7 @@ class RunState:
 
 
 def leader_of(trials: Sequence[Tried], incumbent: Reading) -> Tried | None:
-    """The best trial that passed the gate, less the changes worth nothing. None while that is the incumbent."""
+    """The best trial that passed the gate, less the changes worth nothing; None for the incumbent."""
     best, rank = None, (incumbent.speed is not None, 1.0)
     for trial in trials:
         if (result := trial.result) and result.status in ("passed", "slo_unmet") and result.score:

@@ -1,6 +1,6 @@
 """The simulator's core against the recorded tables.
 
-A few constants of the machine are fitted on half of a table's candidates, and it then predicts the other half.
+A few constants of the machine are fitted on half of a table's candidates, and it predicts the other half.
 """
 
 import numpy as np

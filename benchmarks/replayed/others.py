@@ -1,8 +1,8 @@
 """The methods that Trimtab's search is compared with.
 
-Each measures a candidate in full, with the same windows as ours, and leads with the fastest that it has seen. None
-is made to look slow: a load search starts at the best capacity so far and has four windows at most, only a new
-leader meets the gate, and neither a repeat nor a candidate that cannot fit costs any time.
+Each measures a candidate in full, with the same windows as ours, and leads with the fastest that it has seen.
+None is made to look slow: a load search starts at the best capacity so far and has four windows at most, only
+a new leader meets the gate, and neither a repeat nor a candidate that cannot fit costs any time.
 """
 
 import itertools

@@ -47,7 +47,7 @@ class Plant:
         return Curve.through(rows[load >= np.maximum.accumulate(load)])
 
     def times(self, batch: np.ndarray, new_tokens: np.ndarray | float) -> tuple[np.ndarray, ...]:
-        """The load that keeps so many requests decoding, with their times to the first and each later token."""
+        """The load that keeps so many requests decoding, and their times to the first and later tokens."""
         gained, decoding = 1 + self.accepted, np.maximum(batch, 1)
         ending = decoding * gained / self.output_tokens
         rows = decoding * (1 + self.drafted)

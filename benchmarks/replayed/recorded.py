@@ -57,7 +57,7 @@ def _target(table: Table) -> Target:
         build=ENGINE.assumed_build("cpu"), model=table.model, device=table.device, context=table.context
     )
     overrides = {
-        knob.name: Override(exclude=tuple(v for v in knob.values if v not in table.grid.get(knob.name, ())))
+        knob.name: Override(exclude=tuple(set(knob.values) - {knob.default, *table.grid.get(knob.name, ())}))
         for knob in ENGINE.space(whole)
     }
     return whole.model_copy(update={"overrides": overrides})

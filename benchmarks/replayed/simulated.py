@@ -1,7 +1,7 @@
 """vLLM's whole space on cards, simulated. Nothing here was measured on a card.
 
-Each world draws what a search cannot know: which kernels are faster or crash, which formats pass the gate, how
-well drafts do, and a few pairs of values that help or hurt each other.
+Each world draws what a search cannot know: which kernels are faster or crash, which formats pass the gate,
+how well drafts do, and a few pairs of values that help or hurt each other.
 """
 
 import math

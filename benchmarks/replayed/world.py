@@ -20,7 +20,7 @@ _BELOW, _ABOVE = np.array([1.0, 1.0, 1.0, 0.3]), np.array([0.2, 1.5, 1.0, 1.0])
 
 @dataclass(frozen=True)
 class Curve:
-    """Logarithms of tokens a second, pressure, requests in flight and a request's time, by that of the load."""
+    """Tokens a second, pressure, requests in flight and a request's time, by load. All are logarithms."""
 
     loads: np.ndarray
     figures: np.ndarray

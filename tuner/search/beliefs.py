@@ -1,7 +1,7 @@
 """What the trials so far say of every candidate's speed.
 
-A candidate's log speed is its prediction, plus an effect for each of its knobs' values, plus a little of its own.
-The effects are Gaussian, so each duel updates them exactly, however many knobs it changed at once.
+A candidate's log speed is its prediction, plus an effect for each of its knobs' values, plus a little of its
+own. The effects are Gaussian, so each duel updates them exactly, however many knobs it changed at once.
 """
 
 import math

@@ -18,7 +18,7 @@ from search_space.traits import shows_in_traits
 
 Value = KnobValue | None
 
-# All are logarithms of speed. Defaults are mostly well chosen, so an unknown change is expected to lose a little.
+# All are logarithms of speed. Defaults are mostly well chosen, so an unknown change should lose a little.
 _UNKNOWN_CHANGE, _UNKNOWN_STEP, _PREDICTED_CHANGE = -0.04, -0.015, -0.01
 _FIRST_MOVE, _LATER_MOVES = 0.07, 0.75
 _DEVIATION = {"diagnosed": 0.14, "remedy": 0.10, "other": 0.05}
@@ -49,7 +49,7 @@ class Region:
     stock: Candidate
     _spots: dict[frozenset[tuple[str, KnobValue]], Spot] = field(default_factory=dict)
     _speeds: dict[frozenset[tuple[str, KnobValue]], float] = field(default_factory=dict)
-    _neighbours: dict[Spot, list[tuple[Knobs, Spot]]] = field(default_factory=dict)
+    _neighbours: dict[Spot, list[tuple[Values, Spot]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.engine = get_engine(self.stock.engine)
@@ -92,7 +92,7 @@ class Region:
             )
         return self._speeds[key]
 
-    def neighbours(self, spot: Spot) -> list[tuple[Knobs, Spot]]:
+    def neighbours(self, spot: Spot) -> list[tuple[Values, Spot]]:
         """One move away: a knob set to another value, or one of the engine's first moves."""
         if spot not in self._neighbours:
             knobs, current = spot.candidate.knobs, self.space.complete(spot.candidate.knobs)
@@ -105,7 +105,7 @@ class Region:
             )
             self._neighbours[spot] = [
                 (move, self.spot({**knobs, **move})) for move in (*self.first_moves, *singles)
-            ]  # type: ignore[misc]
+            ]
         return self._neighbours[spot]
 
     def prior(self, name: str) -> tuple[Floats, Floats]:

@@ -1,7 +1,7 @@
 """Proposing a run's next trial.
 
-Every build first runs as it comes. Then each trial goes to the candidate with the largest expected gain, until
-that is too small to be worth a launch. Last, the leader's changes are undone one at a time.
+Every build first runs as it comes. Then each trial goes to the candidate with the largest expected gain,
+until that is too small to be worth a launch. Last, the leader's changes are undone one at a time.
 """
 
 import math

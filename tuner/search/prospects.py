@@ -51,7 +51,7 @@ class Prospects:
             self.explore(start := found)
             if (found := self._best_open()) is start:
                 break
-        return found and (found, self._gains[found])
+        return (found, self._gains[found]) if found else None
 
     def _best_open(self) -> Spot | None:
         return next(
@@ -71,7 +71,7 @@ class Prospects:
             move = moves[place][0]
             if (
                 moved.isdisjoint(move)
-                and not (joined := start.region.spot(reached.candidate.knobs | move)).misfit
+                and not (joined := start.region.spot({**reached.candidate.knobs, **move})).misfit
             ):
                 yield (reached := joined)
                 moved |= move.keys()

@@ -108,7 +108,7 @@ class Race:
         )
 
     def _wins(self, duel: Duel, samples: list[Sample]) -> bool:
-        """It must be ahead as measured, and given all else that is known. With a change less, level will do."""
+        """It must be ahead as measured, and given all else known. With a change less, level will do."""
         if self._leading.speed is None and any(s.pressure(self.goal.protocol.slo) <= 1 for s in samples):
             return True
         believed = math.exp(self.search.expect(self.trial, duel)[0])

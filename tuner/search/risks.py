@@ -66,7 +66,7 @@ class Risks:
     def soundness(self, spots: Sequence[Spot]) -> Floats:
         """The chance of each that it starts, passes the gate, and leaves the tails as they are."""
         safe = np.log(np.maximum(1 - self._chances, 1e-6)).sum(axis=0)
-        return np.exp(np.array([spot.vector for spot in spots]) @ safe)
+        return np.asarray(np.exp(np.array([spot.vector for spot in spots]) @ safe))
 
 
 def _damage(knob: Knob, value: Value) -> float:

@@ -1,7 +1,7 @@
 """Optuna's suggestions, which owe nothing to our model and so find what it overlooks.
 
 Trials live in our own tables, and the study is rebuilt from them each time. A suggestion is cut down to a few
-changes from the leader: with tens of trials for dozens of knobs, one that changes everything nearly always loses.
+changes from the leader: with tens of trials for dozens of knobs, changing everything nearly always loses.
 """
 
 import math

@@ -169,7 +169,7 @@ def _findings(job: Job, found: Baseline) -> Iterator[str]:
         yield "The incumbent met the SLO at no load that was tried."
     yield str(found.diagnosis)
     if hints := sum(len(memory.trials) for memory in found.memories):
-        yield f"The search starts from {hints} trials of earlier runs. They are hints, and are measured again."
+        yield f"The search starts from {hints} trials of earlier runs. They are only hints."
     trials = max(0, int((job.left_s() - schedule.confirm_s - schedule.gates_s) / (2 * schedule.trial_s)))
     provable = budget.provable_gain(goal.hardest(found.reading), schedule, goal.launch_noise)
     yield (
