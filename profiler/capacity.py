@@ -70,10 +70,10 @@ def capacity(samples: Sequence[Sample], slo: Slo) -> Capacity:
 
 
 async def search_loads(
-    play: Callable[[float], Awaitable[Sample]], first: Sample, slo: Slo, most_windows: int
+    play: Callable[[float], Awaitable[Sample]], known: Sequence[Sample], slo: Slo, most_windows: int
 ) -> list[Sample]:
-    """Steps up or down from the first sample until the SLO's edge lies between two near loads."""
-    samples = [first]
+    """Steps up or down from the known samples until the SLO's edge lies between two near loads."""
+    samples = list(known)
     while len(samples) < most_windows and (load := next_load(samples, slo)) is not None:
         try:
             samples.append(await play(load))

@@ -22,7 +22,7 @@ _STEP_S, _EXCHANGE_S = 0.001, 15e-6
 _SPLIT_LOSS = 0.88
 """What is left of the cards' arithmetic with each doubling of those that share a layer."""
 _UNPACKING = 0.85
-"""The speed of arithmetic on weights whose format the device does not multiply in."""
+"""The speed of arithmetic on weights whose format the card does not multiply in."""
 _DRAFT_ACCURACY = {"model": 0.6, "head": 0.7}
 _HEAD_SIZE = 0.05
 _WAITS_IN_THE_TAIL = 1.5
@@ -49,7 +49,10 @@ class Predictor:
         demand, copies = self.demand, self._copies(traits)
         room = traits.kv_tokens / copies / (demand.prompt_tokens + demand.output_tokens)
         batches = np.geomspace(0.25, max(1.0, min(traits.sequences, room)), 24)
-        prefill_s, token_s = self._prefill_s(traits), self._token_s(traits, np.maximum(batches, 1))
+        token_s = self._token_s(traits, np.maximum(batches, 1))
+        # What running requests have computed for themselves is no cache for anyone else.
+        own = demand.prompt_tokens * (1 - hit_ratio(demand.hit_curve, math.inf)) + demand.output_tokens
+        prefill_s = np.array([self._prefill_s(traits, batch * copies * own) for batch in batches])
         rate = batches / (demand.output_tokens * token_s + batches * prefill_s)
         free = 1 - rate * prefill_s
         first_s = prefill_s * (1 + _WAITS_IN_THE_TAIL * (1 - free) / free) + token_s
@@ -77,8 +80,9 @@ class Predictor:
     def _copies(self, traits: Traits) -> float:
         return max(1.0, self.target.device.count / (traits.tensor_parallel * traits.pipeline_parallel))
 
-    def _prefill_s(self, traits: Traits) -> float:
-        computed = self.demand.prompt_tokens * (1 - hit_ratio(self.demand.hit_curve, traits.cached_tokens))
+    def _prefill_s(self, traits: Traits, held_tokens: float = 0) -> float:
+        cached = max(0.0, traits.cached_tokens - held_tokens)
+        computed = self.demand.prompt_tokens * (1 - hit_ratio(self.demand.hit_curve, cached))
         return max(1.0, computed) * self._row_s(traits) / traits.pipeline_parallel
 
     def _token_s(self, traits: Traits, batches: Floats) -> Floats:
@@ -124,8 +128,8 @@ class Predictor:
     def _row_s(self, traits: Traits) -> float:
         """The arithmetic for one token."""
         model, card, cards = self.target.model, self.target.device.card, traits.tensor_parallel
-        is_packed = traits.weight_bytes < 1.9 * model.parameters and not (
-            card and traits.weights in card.tflops
+        is_packed = (
+            card and traits.weight_bytes < 1.9 * model.parameters and traits.weights not in card.tflops
         )
         flops = self._roofline(traits).flops * _FLOPS_REACHED * cards * _SPLIT_LOSS ** math.log2(cards)
         operations = 2 * model.parameters * model.active_share

@@ -57,7 +57,9 @@ def what_if(state: RunState, baseline: Baseline) -> Iterator[WhatIf]:
     leader = state.leader()
     best = (leader.result.score if leader and leader.result else None) or 1.0
     ahead = [
-        (r.score / best, t.number, r) for t in state.trials if (r := t.result) and r.score and r.score > best
+        (r.score / best, t.number, r)
+        for t in state.trials
+        if (r := t.result) and r.score and r.score > best * (1 + state.spec.min_gain)
     ]
     ahead.sort(key=lambda own: -own[0])
     if lossy := next((own for own in ahead if own[2].status == "gate_failed"), None):

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,7 +15,7 @@ from tuner.rig import Stand
 from tuner.spec import Objective
 
 _FEWEST_SINGLE_REQUESTS = 4
-_PRESSURE_WEIGHT = 0.3
+_PRESSURE_WEIGHT, _LEAST_PRESSURE_WEIGHT = 0.3, 0.03
 _OVERLOAD = 1.5
 _LAUNCH_NOISE = {"cpu": 0.07, "card": 0.025}
 """The first was measured on shared cores; the second is an assumption."""
@@ -37,9 +38,14 @@ class Goal(ABC):
 
     @abstractmethod
     async def complete(
-        self, stand: Stand, first: Sample, window_s: float, windows: int = MOST_WINDOWS
+        self,
+        stand: Stand,
+        first: Sample,
+        window_s: float,
+        windows: int = MOST_WINDOWS,
+        like: Reading | None = None,
     ) -> Reading:
-        """Measures whatever else is needed after the first replay."""
+        """Measures whatever else is needed after the first replay. `like` is of a similar candidate."""
 
     @abstractmethod
     def merit(self, sample: Sample) -> float:
@@ -48,6 +54,10 @@ class Goal(ABC):
     @abstractmethod
     def value(self, speed: float) -> float:
         """A speed in the unit that users see."""
+
+    def lead(self, own: Sample, rival: Sample, leading: Reading) -> float:
+        """An estimate of the ratio of two speeds, from one replay. `leading` is all known of the rival."""
+        return self.merit(own) / self.merit(rival)
 
     def hardest(self, reading: Reading) -> Sample:
         """The replay that shows what limits it."""
@@ -101,7 +111,12 @@ class Throughput(Goal):
         return (1.0 if self.setup.target.device.accelerator == "cpu" else 4.0) / self.protocol.unloaded_s
 
     async def complete(
-        self, stand: Stand, first: Sample, window_s: float, windows: int = MOST_WINDOWS
+        self,
+        stand: Stand,
+        first: Sample,
+        window_s: float,
+        windows: int = MOST_WINDOWS,
+        like: Reading | None = None,
     ) -> Reading:
         seed = first.seed
 
@@ -111,13 +126,27 @@ class Throughput(Goal):
             seed += stand.script.has_recorded_text
             return await self.play(stand, load, window_s, seed)
 
-        samples = await search_loads(play, first, self.protocol.slo, windows)
+        slo, known = self.protocol.slo, [first]
+        if like and first.pressure(slo) > 1 and (met := bracket(like.samples, slo)[0]) and met.asked_load:
+            with suppress(OutOfTextError):
+                known.append(await play(met.asked_load))
+        samples = await search_loads(play, known, slo, windows)
         found = capacity(samples, self.protocol.slo)
         speed = found.tokens_per_s / self.setup.target.device.count if found.tokens_per_s else None
         return Reading(samples=samples, speed=speed, load=found.load, settled=found.settled)
 
     def merit(self, sample: Sample) -> float:
         return float(max(sample.tokens_per_s, 1e-6) * sample.pressure(self.protocol.slo) ** -_PRESSURE_WEIGHT)
+
+    def lead(self, own: Sample, rival: Sample, leading: Reading) -> float:
+        """Where the rival's latency rises steeply with load, a lower one buys little capacity."""
+        slo, weight = self.protocol.slo, _PRESSURE_WEIGHT
+        met, missed = bracket(leading.samples, slo)
+        if met and missed and met.load and missed.load:
+            slope = math.log(missed.load / met.load) / math.log(missed.pressure(slo) / met.pressure(slo))
+            weight = min(weight, max(_LEAST_PRESSURE_WEIGHT, slope / 2))
+        eased = (rival.pressure(slo) / own.pressure(slo)) ** (weight - _PRESSURE_WEIGHT)
+        return float(super().lead(own, rival, leading) * eased)
 
     def value(self, speed: float) -> float:
         return speed
@@ -146,7 +175,12 @@ class Latency(Goal):
         return self.protocol.recorded_load
 
     async def complete(
-        self, stand: Stand, first: Sample, window_s: float, windows: int = MOST_WINDOWS
+        self,
+        stand: Stand,
+        first: Sample,
+        window_s: float,
+        windows: int = MOST_WINDOWS,
+        like: Reading | None = None,
     ) -> Reading:
         request_s = first.latencies["e2e"].mean()
         met = first.pressure(self.protocol.slo) <= 1

@@ -44,7 +44,12 @@ class Plant:
         request_s = first_s + self.output_tokens * later_s
         pressure = np.maximum(first_s / ttft_limit_s, later_s / tpot_limit_s)
         rows = np.column_stack([load, load * self.output_tokens, pressure, load * request_s, request_s])
-        return Curve.through(rows[load >= np.maximum.accumulate(load)])
+        rows = rows[load >= np.maximum.accumulate(load)]
+        # Past the most that it can serve, a queue grows for as long as the window lasts.
+        swamped = [
+            rows[-1] * [times, 1, 0, times, times] + [0, 0, max(4, rows[-1, 2]), 0, 0] for times in (1.1, 10)
+        ]
+        return Curve.through(np.vstack([rows, *swamped]))
 
     def times(self, batch: np.ndarray, new_tokens: np.ndarray | float) -> tuple[np.ndarray, ...]:
         """The load that keeps so many requests decoding, and their times to the first and later tokens."""

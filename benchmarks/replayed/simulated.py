@@ -1,7 +1,7 @@
 """vLLM's whole space on cards, simulated. Nothing here was measured on a card.
 
 Each world draws what a search cannot know: which kernels are faster or crash, which formats pass the gate,
-how well drafts do, and a few pairs of values that help or hurt each other.
+how well drafts do, and pairs of values that hurt each other.
 """
 
 import math
@@ -84,7 +84,7 @@ class Simulator:
         self.space, self._draw = ENGINE.space(self.target), cache(self._draw)
         values = [(knob.name, value) for knob in self.space for value in knob.values if value != knob.default]
         rng = random.Random(seed)
-        self._pairs = [(*rng.sample(values, 2), math.exp(rng.gauss(0, 0.06))) for _ in range(30)]
+        self._pairs = [(*rng.sample(values, 2), math.exp(abs(rng.gauss(0, 0.06)))) for _ in range(30)]
         plant, cached = self._plant(self.space.complete({}))
         new_tokens = self.traffic.prompt_tokens * (1 - self.traffic.hits(cached))
         _, first_s, later_s = plant.times(np.array([0.01]), new_tokens)
@@ -134,10 +134,10 @@ class Simulator:
         rng = random.Random(f"{self._seed} {subject}")
         return rng.random(), rng.gauss(0, 1)
 
-    def _luck(self, values: dict, names: tuple[str, ...], deviation: float) -> float:
+    def _luck(self, values: dict, names: tuple[str, ...], deviation: float, worse_by: float = 0.4) -> float:
         """The time that these knobs' values take, over their defaults'."""
         changed = (name for name in names if values[name] != self.space[name].default)
-        return math.exp(sum(deviation * (0.4 + self._draw(name, values[name])[1]) for name in changed))
+        return math.exp(sum(deviation * (worse_by + self._draw(name, values[name])[1]) for name in changed))
 
     def _plant(self, values: dict) -> tuple[Plant, float]:
         """With the tokens that its prefix caches hold."""
@@ -164,7 +164,9 @@ class Simulator:
         others = tuple(
             k.name for k in self.space if k.kind in ("batching", "cache", "kernel") and k.name not in _KERNELS
         )
-        slowness = self._luck(values, others, 0.015) * self._luck(values, ("spread", "expert_parallel"), 0.05)
+        slowness = self._luck(values, others, 0.01, worse_by=1) * self._luck(
+            values, ("spread", "expert_parallel"), 0.05
+        )
         slowness *= math.prod(by for *pair, by in self._pairs if all(values[name] == v for name, v in pair))
         slowness *= 1.25 if values["spread"] == "split" else 1
         products = slowness * self._luck(values, _KERNELS[1:], 0.08)

@@ -80,7 +80,9 @@ class _Bench:
             return await self._play(lambda planner: planner.steady(load, window, options.seed))
 
         first = await play(options.rate or 1 / unloaded_s)
-        samples = await search_loads(play, first, slo, 2 * MOST_WINDOWS if options.mode == "capacity" else 1)
+        samples = await search_loads(
+            play, [first], slo, 2 * MOST_WINDOWS if options.mode == "capacity" else 1
+        )
         met, missed = bracket(samples, slo)
         shown = next(played for played in self._played if played.sample is (met or missed))
         fixed = options.model_copy(update={"slo": slo})

@@ -221,6 +221,8 @@ class CheckpointEngine(Engine):
         host_tokens = self.host_cache_bytes(values, target) / max(
             1.0, target.model.kv_bytes_per_token(value_bytes)
         )
+        # Only the gateway sends a session back to its copy. Else every copy holds the same prefixes.
+        alike = 1 if values["spread"] == "replicas" else _copies(values, target)
         drafter: Drafter = "none" if values["speculation"] == "none" else "lookup"
         if source := self.drafters.get(values["speculation"]):
             drafter = "model" if source == "model" else "head"
@@ -230,12 +232,12 @@ class CheckpointEngine(Engine):
             kv_value_bytes=value_bytes,
             sequences=values["max_sequences"] or 256,
             kv_tokens=kv_tokens,
-            cached_tokens=(kv_tokens + host_tokens) * values["prefix_cache"],
+            cached_tokens=(kv_tokens + host_tokens) * values["prefix_cache"] / alike,
             tensor_parallel=values["tensor_parallel"],
             pipeline_parallel=values["pipeline_parallel"],
             drafter=drafter,
             draft_tokens=(drafter != "lookup" and values.get("tree_depth")) or values["draft_tokens"],
-            lookup_match=values.get("ngram_match") or 3,
+            lookup_match=2 if values["speculation"] == "suffix" else values.get("ngram_match") or 3,
         )
 
     def occupancy(self, candidate: Candidate, target: Target) -> float:

@@ -189,7 +189,8 @@ class LlamaServer(Engine):
                 # A CPU gains little from a batch, and a smaller one trades waiting for quicker tokens.
                 moves.insert(2, {"slots": 3, "kv_unified": False})
         moves += [{"cpu_kernels": variant} for variant in target.kernels.cpu_variants]
-        return [*moves, {"batch": 256}, {"weights": "Q6_K"}, {"weights": "Q4_K_M"}]
+        moves += [{"batch": 256}] if concurrency > 1.5 else []
+        return [*moves, {"weights": "Q6_K"}, {"weights": "Q4_K_M"}]
 
 
 def _kv_value_bytes(values: Mapping[str, Any]) -> float:

@@ -14,7 +14,7 @@ LIVE = {"messages": [{"role": "user", "content": "live"}], "max_tokens": 30}
 
 @pytest.fixture
 async def servers(monkeypatch):
-    monkeypatch.setattr(probes, "_QUIET_S", 0.1)
+    monkeypatch.setattr(probes, "_QUIET_S", 0.4)
     async with scripted(token_s=0.04) as canary, scripted(token_s=0.04) as incumbent:
         yield canary, incumbent
 

@@ -61,10 +61,14 @@ def home(tmp_path):
 
 
 LATENCY = ("--objective", "latency", "--pairs", 3, "--json")
+ONLY_THE_BATCH = {
+    knob: {"exclude": "all"} for knob in ("weights", "flash_attention", "slots", "kv_unified", "kv_pool")
+}
+ONLY_THE_BATCH["batch"] = {"exclude": [64, 128, 512, 1024, 4096]}
 
 
 def test_the_sound_gain_is_promoted_and_served(home):
-    process = home.tune(*LATENCY, "--max-trials", 3, "--serve")
+    process = home.tune(*LATENCY, "--max-trials", 2, "--serve")
     report = home.result(process)
     assert (report["outcome"], report["winner"]["knobs"]) == ("promoted", {"flash_attention": "off"})
     assert 1 < report["gain"]["low"] < report["gain"]["estimate"] < report["gain"]["high"]
@@ -73,7 +77,6 @@ def test_the_sound_gain_is_promoted_and_served(home):
     trials = {trial["status"]: trial for trial in report["trials"]}
     assert trials["gate_failed"]["knobs"]["weights"] == "Q8_0"
     assert trials["gate_failed"]["gates"][0]["faults"][0]["prompt"].startswith("question")
-    assert "out of memory" in trials["crashed"]["reason"]
 
     assert streamed_reply(report, "Hello", max_tokens=3) == "x x x "
     *measured, (serving, flags) = home.launches()
@@ -146,11 +149,13 @@ def test_two_versions_of_an_engine_compete_and_the_winner_serves_its_adapter(hom
     ).choices
 
 
-def test_an_slo_that_nothing_meets(home):
-    process = home.tune("--slo", "ttft_p50=1ms", "--max-trials", 1)
+def test_an_slo_that_nothing_meets_and_a_trial_that_crashes(home):
+    (space := home.folder / "space.yaml").write_text(json.dumps(ONLY_THE_BATCH))
+    process = home.tune("--slo", "ttft_p50=1ms", "--max-trials", 1, "--space", space)
     shown = process.communicate()[0]
     assert process.returncode == 0
     assert "SLO not met" in shown
+    assert "(batch=256), crashed" in home.stderr and "out of memory" in home.stderr
     assert "To run this engine yourself" in shown
 
 

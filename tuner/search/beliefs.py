@@ -19,7 +19,9 @@ from tuner.search.landscape import Landscape, Spot
 _OWN_DEVIATION = 0.025
 _DISTORTION = 0.2
 """One replay ranks two candidates better than it tells by how much they differ."""
-_WIDEST_LEAD = 1.5
+_OVERSTATEMENT = 0.25
+"""The deviation of the share by which all predicted differences are too large or too small."""
+_WIDEST_LEAD = 2.5
 _PENDING_NOISE = 0.05
 
 
@@ -49,9 +51,10 @@ class Beliefs:
         spots = {n: landscape.spot(own) for n, own in candidates.items() if own.build in landscape.regions}
         self._tried = {spot: place for place, spot in enumerate(dict.fromkeys(spots.values()))}
         self._size = size = len(prior.mean)
-        self.mean = np.concatenate([prior.mean, np.zeros(len(self._tried))])
+        self.mean = np.concatenate([prior.mean, np.zeros(len(self._tried) + 1)])
         self.covariance = _OWN_DEVIATION**2 * np.eye(len(self.mean))
         self.covariance[:size, :size] = prior.covariance
+        self.covariance[-1, -1] = _OVERSTATEMENT**2
         duels = [
             (trial, duel)
             for trial in trials
@@ -91,6 +94,7 @@ class Beliefs:
     def _rows(self, spots: Sequence[Spot]) -> Floats:
         rows = np.zeros((len(spots), len(self.mean)))
         rows[:, : self._size] = [spot.vector for spot in spots]
+        rows[:, -1] = [spot.predicted for spot in spots]
         for row, spot in enumerate(spots):
             if spot in self._tried:
                 rows[row, self._size + self._tried[spot]] = 1

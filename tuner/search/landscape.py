@@ -20,9 +20,13 @@ Value = KnobValue | None
 
 # All are logarithms of speed. Defaults are mostly well chosen, so an unknown change should lose a little.
 _UNKNOWN_CHANGE, _UNKNOWN_STEP, _PREDICTED_CHANGE = -0.04, -0.015, -0.01
-_FIRST_MOVE, _LATER_MOVES = 0.07, 0.75
-_DEVIATION = {"diagnosed": 0.14, "remedy": 0.10, "other": 0.05}
+_FIRST_MOVE, _LATER_MOVES = 0.05, 0.75
+_DEVIATION = {"open": 0.10, "size": 0.03, "other": 0.04, "idle": 0.015}
+"""How far a value may differ from what is expected of it. Rival kernels and first moves are wide open."""
+_DIAGNOSED = 1.6
 _BUILD_DEVIATION = 0.7
+_ALONE_BELOW = 1.5
+"""With so few requests in flight, the sizes of batches and caches hardly matter."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,8 +131,12 @@ class Region:
         likeness = np.exp(-abs(places[:, None] - places) / 2) if is_ordered else np.eye(len(values))
         if None in values:
             likeness[0, 1:] = likeness[1:, 0] = 0
-        is_remedy = any(name in own for own in self.engine.remedies.values())
-        deviation = _DEVIATION["diagnosed" if name in remedies else "remedy" if is_remedy else "other"]
+        is_rivalry = knob.kind in ("kernel", "parallelism") and isinstance(values[-1], str)
+        is_open = is_predicted or is_rivalry or any(name == next(iter(move)) for move in unpredicted[:3])
+        nature = "open" if is_open else "size" if is_ordered else "other"
+        if self.landscape.is_alone and (knob.kind == "batching" or (knob.kind == "cache" and is_predicted)):
+            nature = "idle"
+        deviation = _DEVIATION[nature] * (_DIAGNOSED if name in remedies else 1)
         return means, deviation**2 / 2 * likeness
 
     def _searched_part(self, move: Knobs) -> Knobs:
@@ -151,6 +159,7 @@ class Landscape:
     ) -> None:
         self.incumbent, self.demand, self.held, self.remedies = incumbent, demand, held, remedies
         self.in_flight, self.for_latency = in_flight, for_latency
+        self.is_alone = for_latency and in_flight < _ALONE_BELOW
         self.regions = {stock.build: Region(self, target, stock) for target, stock in stocks}
         features: list[tuple[str, str, Value]] = []
         priors = []

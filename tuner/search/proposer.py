@@ -25,6 +25,7 @@ _LEAST_PROMISE = 0.008
 _PATIENCE = 12
 """With every so many trials that brought no new leader, twice as much must be expected of the next."""
 _ABLATIONS_SHARE = 1 / 3
+_TPE_EVERY = 4
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,8 @@ class Search:
         for start in self._starts():
             prospects.explore(start)
             prospects.consider([start.region.spot(start.region.held)])
-        prospects.consider(tpe.suggestions(leader, self.trials, self.seed))
+        if len(self.trials) % _TPE_EVERY == 0:
+            prospects.consider(tpe.suggestions(leader, self.trials, self.seed))
         offers = [(best[1], best[0], Aim()) for best in [prospects.best()] if best]
         # A loser that may yet be better, as behind a lucky leader, gets a rematch. That takes two launches.
         losers = [

@@ -18,7 +18,8 @@ from tuner.search.prospects import LEAST_LEAD
 
 _WINDOWS = 4
 _HEAT_SHARE, _FEWEST_IN_A_HEAT, _HEAT_IN_PACES = 1 / 3, 30, 2
-_HOPELESS_SIGMAS = 1.0
+_HOPELESS_SIGMAS, _FAR_LEAD = 1.0, 0.25
+_WORTH_KEEPING = 1.03
 _TAIL_ALLOWANCE = 2
 """One short replay shows a tail roughly, so it may grow by this multiple of what a confirmation allows."""
 
@@ -64,11 +65,10 @@ class Race:
             return self._stopped(duel, [own], where)
         if tail := self._worse_tail(own):
             return self._stopped(duel, [own], f"{where}, but {tail}").model_copy(update={"worse_tail": tail})
-        reading = await self.goal.complete(stand, own, self.window_s, _WINDOWS)
+        reading = await self.goal.complete(stand, own, self.window_s, _WINDOWS, self._leading)
         if len(reading.samples) > 1 and reading.speed and self._leading.speed and not self.trial.aim.rematch:
-            # Its capacity is what counts. The replay that both played is the steadier figure.
-            lead = math.sqrt(duel.lead * reading.speed / self._leading.speed)
-            duel, where = duel.model_copy(update={"lead": lead}), "on the same replay and in capacity"
+            duel = _with_capacity(duel, reading.speed / self._leading.speed)
+            where = "on the same replay and in capacity"
             if not self._wins(duel, reading.samples):
                 return self._stopped(duel, reading.samples, where)
         gate, result = await self.gate(stand), self._stopped(duel, reading.samples, where)
@@ -102,7 +102,7 @@ class Race:
     def _duel(self, own: Sample, rival: Sample) -> Duel:
         return Duel(
             rival=self.search.leader.number,
-            lead=self.goal.merit(own) / self.goal.merit(rival),
+            lead=self.goal.lead(own, rival, self._leading),
             noise=self.goal.noise(own),
             predicted=self.search.predicted(self.trial),
         )
@@ -113,8 +113,8 @@ class Race:
             return True
         believed = math.exp(self.search.expect(self.trial, duel)[0])
         if self.trial.aim.undoes:
-            return min(duel.lead, believed) >= 1 / LEAST_LEAD
-        return duel.lead > 1 and believed > LEAST_LEAD
+            return duel.lead >= 1 / LEAST_LEAD and believed >= 1 / _WORTH_KEEPING
+        return min(duel.lead, believed) > LEAST_LEAD
 
     def _worse_tail(self, own: Sample) -> str | None:
         same = [s for s in self.search.outlook.incumbent.samples if s.asked_load == own.asked_load]
@@ -137,3 +137,10 @@ class Race:
             duel=duel,
             points=[point_of(sample, slo) for sample in samples],
         )
+
+
+def _with_capacity(duel: Duel, ratio: float) -> Duel:
+    """The replay that both played is the steadier figure, but it cannot show a lead far past its load."""
+    far = math.log(ratio) ** 2
+    weight = (1 + far / (far + _FAR_LEAD**2)) / 2
+    return duel.model_copy(update={"lead": ratio**weight * duel.lead ** (1 - weight)})
