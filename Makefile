@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 # The tests start hundreds of processes, each of which would else compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo fleet test test-engines test-kernels lint pins
+.PHONY: install demo fleet test test-engines test-kernels lint references pins
 
 install: $(INSTALLED)
 
@@ -37,6 +37,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+references: $(INSTALLED)
+	$(BIN)/python -m shipping.references
 
 # Adds new dependencies to constraints.txt. With UPGRADE=--upgrade it also moves the pinned ones.
 pins: $(INSTALLED)

@@ -1,9 +1,10 @@
 """The whole loop on the real engine: tuned on chat, drift to code editing, rollouts, and a scheduled run.
 
-python -m benchmarks.loop
+python -m benchmarks.loop [an empty folder, in which its home is kept]
 """
 
 import json
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -102,11 +103,8 @@ class Loop:
         }
 
 
-def main() -> None:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(OwnHome(Path(folder), TRIMTAB_CACHE=Settings().cache, TRIMTAB_IDLE_S=5)) as home,
-    ):
+def main(folder: Path) -> None:
+    with closing(OwnHome(folder, TRIMTAB_CACHE=Settings().cache, TRIMTAB_IDLE_S=5)) as home:
         urls = home.result(home.start("serve", "--port", 0, "--gateway-port", 0, "--json"))
         tell(f"The service is at {urls['url']}.")
         with httpx.Client(base_url=f"{urls['url']}/api/v1", trust_env=False, timeout=60) as api:
@@ -114,4 +112,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(sys.argv[1] if sys.argv[1:] else scratch))

@@ -6,12 +6,15 @@ import itertools
 import random
 import statistics
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from real_engine import candidate, real_rig, script_of, tell
+from replayed.recorded import world_of
 from replayed.table import FOLDER, Gate, Launch, Point, Table
 
+from profiler.replay.script import Script
 from profiler.sample import Sample
 from profiler.slo import Slo
 from profiler.traffic.profile import profile_traffic
@@ -19,16 +22,19 @@ from profiler.traffic.reading import read_traffic
 from profiler.unloaded import drain_s, fix_slo, probe
 from search_space.candidate import Knobs, KnobValue
 from search_space.engines import get_engine
+from search_space.engines.base import Target
 from tuner.gates import fidelity
 from tuner.gates.prompts import gate_prompts
 from tuner.goals import GOALS, Goal
 from tuner.records import Protocol, Setup
-from tuner.rig import Stand
+from tuner.rig import Rig, Stand
 from tuner.spec import Objective, TuneSpec
 from tuner.steps.baseline import DEFAULT_SLO, demand_of
 
 _RUNG = 1.5
 _MOST_RUNGS = 4
+Played = list[tuple[Sample, float]]
+"""Each replay, with all the time that it took."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class Grid:
     objective: Objective
     window_s: float
     repeated: int
-    """So many of the sound candidates are launched twice more."""
+    """So many of the fastest are launched twice more, so that luck does not decide which is the best."""
     values: dict[str, list[KnobValue]]
 
 
@@ -44,7 +50,7 @@ GRIDS = {
     "code-editing": Grid(
         "latency",
         6.0,
-        32,
+        8,
         {
             "weights": ["F16", "Q8_0", "Q4_0"],
             "flash_attention": ["auto", "off"],
@@ -87,7 +93,7 @@ def _small(sample: Sample) -> Sample:
     return sample.model_copy(update={"latencies": {k: v for k, v in sample.latencies.items() if k != "itl"}})
 
 
-async def _climb(goal: Goal, stand: Stand, load: float | None, window_s: float) -> list[tuple[Sample, float]]:
+async def _climb(goal: Goal, stand: Stand, load: float | None, window_s: float) -> Played:
     """Loads a rung apart, until the SLO's edge is crossed. A rung has the same sessions for everyone."""
     played, rung = [], 0
     while len(played) < (_MOST_RUNGS if load else 1):
@@ -101,74 +107,90 @@ async def _climb(goal: Goal, stand: Stand, load: float | None, window_s: float) 
     return played
 
 
+async def _climbed(
+    rig: Rig, goal: Goal, script: Script, knobs: Knobs, load: float | None, window_s: float
+) -> Played:
+    return (
+        await rig.run("Grid", candidate(**knobs), script, lambda s: _climb(goal, s, load, window_s))
+    ).value
+
+
+async def _begin(traffic: str, grid: Grid, script: Script, rig: Rig, target: Target) -> Table:
+    """What a run's baseline would find, and which weights pass the gate."""
+    defaults = TuneSpec(name="any", model="any")
+    unloaded = (await rig.run("Stock", candidate(), script, lambda s: probe(s.play, 0))).value
+    slo = fix_slo(Slo.parse({} if grid.objective == "latency" else DEFAULT_SLO), unloaded)
+    protocol = Protocol(
+        slo=slo,
+        unloaded_s=statistics.fmean(unloaded.latencies["e2e"].values),
+        drain_s=drain_s(script, slo, unloaded),
+        recorded_load=None,
+    )
+    goal = GOALS[grid.objective](Setup.model_construct(targets=(target,)), protocol)
+    stock = [sample for sample, _ in await _climbed(rig, goal, script, {}, goal.first_load(), grid.window_s)]
+    prompts, limits = gate_prompts(script, 0), fidelity.Limits(defaults.max_kl, defaults.min_agreement)
+    reference = (await rig.run("Stock", candidate(), script, lambda s: fidelity.ask(s.client, prompts))).value
+    table = Table(
+        traffic=traffic,
+        objective=grid.objective,
+        grid=grid.values,
+        model=target.model,
+        device=target.device.model_copy(update={"machine": "recorded"}),
+        context=target.context,
+        protocol=protocol,
+        window_s=grid.window_s,
+        demand=demand_of(profile_traffic(read_traffic([Path(traffic)])), script, unloaded, reference, slo),
+        hardest=_small(max(stock, key=lambda sample: sample.load or 0)),
+    )
+    for weights in map(str, grid.values["weights"]):
+
+        async def gate(stand: Stand, weights: str = weights) -> Gate:
+            asked = time.monotonic()
+            found = await fidelity.check(stand.client, reference, limits, whole=False)
+            return Gate(
+                weights=weights, passed=found.verdict == "passed", took_s=round(time.monotonic() - asked, 1)
+            )
+
+        table.gates.append((await rig.run("Gate", candidate(weights=weights), script, gate)).value)
+    return table
+
+
+def _order(table: Table, grid: Grid, target: Target) -> Iterator[Knobs]:
+    space = get_engine("llama-server").space(target)
+    cells = (dict(zip(grid.values, v, strict=True)) for v in itertools.product(*grid.values.values()))
+    distinct = list({str(own): own for own in map(space.normalize, cells)}.values())
+    random.Random(0).shuffle(distinct)  # So that the machine's drift favours no knob.
+    yield from distinct
+    once = world_of(table.model_copy(update={"launches": table.launches[: len(distinct)]}))
+    fastest = sorted(distinct, key=once.speed, reverse=True)[: grid.repeated]
+    yield from (*fastest, *reversed(fastest))
+
+
 async def record(traffic: str, grid: Grid, path: Path) -> None:
-    script, began, defaults = script_of(traffic), time.monotonic(), TuneSpec(name="any", model="any")
+    """It goes on with a table that is there."""
+    script, began = script_of(traffic), time.monotonic()
     with real_rig() as (rig, target):
-        unloaded = (await rig.run("Stock", candidate(), script, lambda s: probe(s.play, 0))).value
-        slo = fix_slo(Slo.parse({} if grid.objective == "latency" else DEFAULT_SLO), unloaded)
-        protocol = Protocol(
-            slo=slo,
-            unloaded_s=statistics.fmean(unloaded.latencies["e2e"].values),
-            drain_s=drain_s(script, slo, unloaded),
-            recorded_load=None,
+        if path.exists():
+            table = Table.model_validate_json(path.read_bytes())
+        else:
+            table = await _begin(traffic, grid, script, rig, target)
+        goal, began = (
+            GOALS[grid.objective](Setup.model_construct(targets=(target,)), table.protocol),
+            began - table.took_s,
         )
-        goal = GOALS[grid.objective](Setup.model_construct(targets=(target,)), protocol)
-
-        async def climb(knobs: Knobs, load: float | None) -> list[tuple[Sample, float]]:
-            run = rig.run("Grid", candidate(**knobs), script, lambda s: _climb(goal, s, load, grid.window_s))
-            return (await run).value
-
-        stock = [sample for sample, _ in await climb({}, goal.first_load())]
-        hardest = max(stock, key=lambda sample: sample.load or 0)
-        prompts, limits = gate_prompts(script, 0), fidelity.Limits(defaults.max_kl, defaults.min_agreement)
-        reference = (
-            await rig.run("Stock", candidate(), script, lambda s: fidelity.ask(s.client, prompts))
-        ).value
-        table = Table(
-            traffic=traffic,
-            objective=grid.objective,
-            grid=grid.values,
-            model=target.model,
-            device=target.device.model_copy(update={"machine": "recorded"}),
-            context=target.context,
-            protocol=protocol,
-            window_s=grid.window_s,
-            demand=demand_of(
-                profile_traffic(read_traffic([Path(traffic)])), script, unloaded, reference, slo
-            ),
-            hardest=_small(hardest),
-        )
-        for weights in map(str, grid.values["weights"]):
-
-            async def gate(stand: Stand, weights: str = weights) -> Gate:
-                asked = time.monotonic()
-                found = await fidelity.check(stand.client, reference, limits, whole=False)
-                took_s = round(time.monotonic() - asked, 1)
-                return Gate(weights=weights, passed=found.verdict == "passed", took_s=took_s)
-
-            table.gates.append((await rig.run("Gate", candidate(weights=weights), script, gate)).value)
-
-        space, rng = get_engine("llama-server").space(target), random.Random(0)
-        cells = (dict(zip(grid.values, v, strict=True)) for v in itertools.product(*grid.values.values()))
-        distinct = list({str(own): own for own in map(space.normalize, cells)}.values())
-        # In random order, so that the machine's drift favours no knob.
-        rng.shuffle(distinct)
-        damaged = [gate.weights for gate in table.gates if not gate.passed]
-        sound = [knobs for knobs in distinct if knobs and knobs.get("weights") not in damaged]
-        again = [{}, *rng.sample(sound, min(len(sound), grid.repeated - 1))]
-        order = [*distinct, *again, *reversed(again)]
-        for knobs in order:
-            points = [_point(*played, slo) for played in await climb(knobs, hardest.asked_load)]
+        for knobs in itertools.islice(_order(table, grid, target), len(table.launches), None):
+            played = await _climbed(rig, goal, script, knobs, table.hardest.asked_load, grid.window_s)
+            points = [_point(*own, table.protocol.slo) for own in played]
             table.launches.append(Launch(knobs=knobs, launch_s=round(rig.launches_s[-1], 2), points=points))
             table.took_s = round(time.monotonic() - began)
             path.write_text(table.model_dump_json(exclude_defaults=True) + "\n")
-            tell(f"{table.took_s:.0f} s, launch {len(table.launches)} of {len(order)}: {knobs}")
+            tell(f"{table.took_s:.0f} s, launch {len(table.launches)}: {knobs}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help=f"the benchmark reads {FOLDER.name}/ in replayed/")
     parser.add_argument("traffic", nargs="*", default=list(GRIDS), help=" or ".join(GRIDS))
-    parser.add_argument("--folder", type=Path, default=FOLDER)
     options = parser.parse_args()
     for name in options.traffic:
         asyncio.run(record(name, GRIDS[name], options.folder / f"{name}.json"))

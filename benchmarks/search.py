@@ -33,23 +33,15 @@ def _rounded(value: Any) -> Any:
     return (round(value, 3) if math.isfinite(value) else None) if isinstance(value, float) else value
 
 
-def measure(seed: int, seeds: int, level_runs: int) -> dict[str, Any]:
+def measure(seed: int, seeds: int, level_runs: int, horizon: float) -> dict[str, Any]:
     with ProcessPoolExecutor() as pool:
         retuning = pool.submit(_run, contests.retune, seed, seeds)
+        timing = {own: pool.submit(_run, contests.compare, own, seed, seeds, horizon) for own in WORKLOADS}
         promoting = [
             pool.submit(_run, contests.false_promotions, t, seed, level_runs // 2) for t in contests.TABLES
         ]
-        timing = {
-            workload: {
-                m: pool.submit(_run, contests.compare, workload, m, seed, seeds)
-                for m in ("Trimtab", *METHODS)
-            }
-            for workload in WORKLOADS
-        }
         checks = {table: pool.submit(check, table) for table in contests.TABLES}
-    times = {
-        workload: {m: own.result() for m, own in methods.items()} for workload, methods in timing.items()
-    }
+    times = {workload: own.result() for workload, own in timing.items()}
 
     def ratios(clock: str) -> dict[str, float]:
         return {
@@ -71,13 +63,13 @@ def measure(seed: int, seeds: int, level_runs: int) -> dict[str, Any]:
 
 
 def show(found: dict[str, Any]) -> None:
-    print("Median machine time to 95% of the best, and with launches of 60 s; the seeds that got there.")
+    print("Median machine time to 95% of the best, and the same with launches of 60 s.")
     for workload, methods in (found["seconds"] | {"simulated re-tune": found["retune_seconds"]}).items():
         print(workload)
         for method, own in methods.items():
             seconds = "{:8.0f} s {:8.0f} s".format(*own["median"].values())
-            print(f"  {method:20}{seconds}{own['reached']:6.0%}")
-    for name in found.keys() - {"seconds", "retune_seconds"}:
+            print(f"  {method:20}{seconds}{' or more' * own['is_lower_bound']}, {own['seeds']} seeds")
+    for name in sorted(found.keys() - {"seconds", "retune_seconds"}):
         print(f"{name}: {json.dumps(_rounded(found[name]))}")
 
 
@@ -88,7 +80,10 @@ if __name__ == "__main__":
     parser.add_argument(
         "--level-runs", type=int, default=1000, help="runs in which nothing beats the incumbent"
     )
+    parser.add_argument(
+        "--horizon", type=float, default=4, help="the others stop at this multiple of our time"
+    )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    results = measure(options.seed, options.seeds, options.level_runs)
+    results = measure(options.seed, options.seeds, options.level_runs, options.horizon)
     print(json.dumps(_rounded(results), indent=2)) if options.json else show(results)

@@ -180,7 +180,7 @@ class Trial(Base):
 
 
 class Evidence(Base):
-    """The prompts on which a gate saw faults. They are text, and so go with their run's traffic."""
+    """Faulty prompts, and the ends of engines' logs. They are text, and so go with their run's traffic."""
 
     __tablename__ = "evidence"
 

@@ -69,15 +69,16 @@ def gated(verdict: Verdict, gates: Sequence[GateResult]) -> Verdict:
     return verdict.model_copy(update={"outcome": outcome, "reason": reason})
 
 
-def gain_over(rounds: Sequence[Round], arm: Arm) -> Gain | None:
-    """None where the arm never met the SLO, or its capacity was not found."""
+def gain_over(rounds: Sequence[Round], arm: Arm, of: Arm = "finalist") -> Gain | None:
+    """None where the arm never met the SLO, or its capacity was not found, or `of` ever missed it."""
     readings = [r.readings[arm] for r in rounds]
     speeds = [reading.speed for reading in readings if reading.speed]
-    if not speeds or not all(reading.settled for reading in readings):
+    after = [speed for r in rounds if (speed := r.readings[of].speed)]
+    if not speeds or len(after) < len(rounds) or not all(reading.settled for reading in readings):
         return None
     # A launch that missed the SLO is credited with the arm's best, so that bad luck makes no gain.
     before = [reading.speed or max(speeds) for reading in readings]
-    return paired_gain(before, [r.readings["finalist"].speed or 0.0 for r in rounds])
+    return paired_gain(before, after)
 
 
 def at_equal_load(rounds: Sequence[Round]) -> list[tuple[Sample, Sample]]:

@@ -32,10 +32,14 @@ def worth(trials: Sequence[Tried]) -> Iterator[Worth]:
             )
 
 
+def incumbent_points(baseline: Baseline) -> list[Point]:
+    return [point_of(sample, baseline.protocol.slo) for sample in baseline.reading.samples]
+
+
 def frontier(baseline: Baseline, trials: Sequence[Tried]) -> list[FrontierPoint]:
     """Latency is the pressure on the SLO, or a request's time where there is none."""
     slo = baseline.protocol.slo
-    own = [(0, point_of(sample, slo)) for sample in baseline.reading.samples]
+    own = [(0, point) for point in incumbent_points(baseline)]
     own += [
         (t.number, p) for t in trials if t.result and t.result.status == "passed" for p in t.result.points
     ]
@@ -74,15 +78,31 @@ def what_if(state: RunState, baseline: Baseline) -> Iterator[WhatIf]:
 
 
 def payback_days(state: RunState, baseline: Baseline) -> float | None:
-    verdict, speed, demand = state.verdict, baseline.reading.speed, baseline.demand
+    verdict = state.verdict
     won = verdict.gain if verdict and verdict.outcome in ("promoted", "recommended") else None
-    if not (won and speed and demand.requests_per_s and state.spec.traffic and state.setup):
+    busy = _busy(state, baseline, baseline.reading.speed)
+    return state.row.spent_s / (_DAY_S * busy * (1 - 1 / won.estimate)) if won and busy else None
+
+
+def stock_dollars_per_day(state: RunState) -> float | None:
+    if not (state.setup and state.baseline and (price := state.setup.price_per_hour)):
+        return None
+    rounds = state.confirmation.rounds if state.confirmation else []
+    is_stock = state.setup.incumbent == state.setup.stock.candidate
+    readings = [state.baseline.reading] if is_stock else [r.readings["stock"] for r in rounds]
+    speeds = [reading.speed for reading in readings if reading.speed]
+    busy = _busy(state, state.baseline, statistics.geometric_mean(speeds) if speeds else None)
+    return 24 * price * busy if busy else None
+
+
+def _busy(state: RunState, baseline: Baseline, speed: float | None) -> float | None:
+    """How many devices of this speed the recorded load keeps busy."""
+    demand = baseline.demand
+    if not (speed and demand.requests_per_s and state.spec.traffic and state.setup):
         return None
     if state.spec.goal == "latency":
-        busy = min(1.0, demand.requests_per_s / speed)
-    else:
-        busy = demand.requests_per_s * demand.output_tokens / (speed * state.setup.target.device.count)
-    return state.row.spent_s / (_DAY_S * busy * (1 - 1 / won.estimate))
+        return min(1.0, demand.requests_per_s / speed)
+    return demand.requests_per_s * demand.output_tokens / (speed * state.setup.target.device.count)
 
 
 def _winners_readings(state: RunState, baseline: Baseline) -> list[Reading]:

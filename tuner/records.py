@@ -148,6 +148,8 @@ class TrialResult(Record):
     worker: str | None = None
     noisy: bool = False
     duration_s: float = 0.0
+    ended_s: float | None = None
+    """How much of the run's budget was spent by then."""
 
 
 @dataclass(frozen=True)
@@ -201,8 +203,8 @@ class Round(Record):
 
 
 class Confirmation(Record):
-    finalist: int
-    """The trial's number."""
+    finalist: int | None
+    """The trial's number. Without one, the incumbent only meets stock, to show what it is still worth."""
     pairs: int
     rounds: list[Round] = []
     gate: GateResult | None = None
@@ -264,6 +266,9 @@ class RunState:
 
     def trial(self, number: int) -> Tried:
         return next(trial for trial in self.trials if trial.number == number)
+
+    def finalist(self) -> Tried | None:
+        return self.trial(own.finalist) if (own := self.confirmation) and own.finalist else None
 
     def leader(self) -> Tried | None:
         return leader_of(self.trials, self.baseline.reading) if self.baseline else None

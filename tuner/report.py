@@ -133,6 +133,17 @@ class TrialView(View):
     undoes: str | None = None
     """The knob whose change it took back from the leader, to see what that is worth."""
     points: list[Point] = []
+    ended_s: float | None = None
+    """How much of the run's budget was spent by then."""
+
+
+class OverStock(View):
+    """One configuration against stock, on one run's held-out traffic."""
+
+    engine: str
+    knobs: Knobs
+    gain: Gain | None
+    """None for stock itself."""
 
 
 class Failure(View):
@@ -161,6 +172,7 @@ class Progress(View):
     outcome: Outcome | None
     gain: Gain | None
     gain_over_stock: Gain | None
+    incumbent_over_stock: OverStock | None = None
     failure: Failure | None
 
 
@@ -182,6 +194,7 @@ class Report(Progress):
     diagnosis: str | None
     trials: list[TrialView]
     worth: list[Worth] = []
+    incumbent_points: list[Point] = []
     frontier: list[FrontierPoint] = []
     """The replays of sound candidates that no other beat on both throughput and latency."""
     what_if: list[WhatIf] = []

@@ -31,6 +31,7 @@ from store.settings import Settings
 
 T = TypeVar("T")
 SHOWN_PORT = 8080
+_KEPT_LINES = 60
 _WARM_UP = {"messages": [{"role": "user", "content": "Count from one to ten."}], "max_tokens": 4}
 
 
@@ -87,6 +88,8 @@ class Rig:
     launches_s: list[float] = field(default_factory=list)
     overheads_s: list[float] = field(default_factory=list)
     """For each replay, the time that it took outside its window."""
+    last_log: str = ""
+    """The end of what the latest engine wrote."""
 
     def recipe(self, candidate: Candidate) -> Recipe:
         return self.stock.serving(candidate)
@@ -151,6 +154,7 @@ class Stand:
         log = rig.log_folder / f"{'-'.join(self._label.replace(',', '').lower().split())}.log"
         self._process = self._running.enter_context(launch.start(log))
         self._contained = launch.contained
+        self._running.callback(lambda: setattr(rig, "last_log", redact(self._process.log_tail(_KEPT_LINES))))
         try:
             await launch.ready(self._process, url)
         except StartupError as error:

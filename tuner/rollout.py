@@ -51,8 +51,8 @@ def deployment_of(state: RunState, *, finalist: bool) -> Deployment:
     """A new row, not yet stored."""
     assert state.setup is not None
     candidate, servers = state.setup.incumbent, state.setup.servers
-    if finalist and state.confirmation and (trial := state.trial(state.confirmation.finalist)).result:
-        candidate, servers = trial.candidate, trial.result.servers if trial.result else []
+    if finalist and (trial := state.finalist()) and trial.result:
+        candidate, servers = trial.candidate, trial.result.servers
     target = state.setup.target_of(candidate)
     deployed = Deployed(
         serving=Serving(engine=candidate.build, knobs=candidate.knobs),

@@ -1,9 +1,11 @@
 """What lists show of a run and its trials. It is worked out as they are stored, so that reading is quick."""
 
 from store.tables import Run
+from tuner.decision import gain_over
+from tuner.explanation import stock_dollars_per_day
 from tuner.goals import GOALS, Goal
 from tuner.records import RunState, Tried, Verdict
-from tuner.report import Failure, Progress, TrialView, View
+from tuner.report import Failure, OverStock, Progress, TrialView, View
 from tuner.spec import TuneSpec
 
 
@@ -11,6 +13,11 @@ class Standing(View):
     trials_finished: int = 0
     incumbent_value: float | None = None
     best: TrialView | None = None
+    incumbent_over_stock: OverStock | None = None
+    winner_over_stock: OverStock | None = None
+    """Of a finalist that was proved better."""
+    stock_dollars_per_day: float | None = None
+    """An estimate of the device time that stock would take for the recorded load."""
 
 
 def goal_of(state: RunState) -> Goal | None:
@@ -28,7 +35,27 @@ def standing(state: RunState) -> Standing:
         trials_finished=sum(trial.result is not None for trial in state.trials),
         incumbent_value=goal.value(speed) if goal and speed else None,
         best=trial_view(goal, leader) if leader else None,
+        incumbent_over_stock=_incumbent_over_stock(state),
+        winner_over_stock=_winner_over_stock(state),
+        stock_dollars_per_day=stock_dollars_per_day(state),
     )
+
+
+def _incumbent_over_stock(state: RunState) -> OverStock | None:
+    if not (state.setup and state.verdict):
+        return None
+    own, held = state.setup.incumbent, state.confirmation
+    if own == state.setup.stock.candidate:
+        return OverStock(engine=own.build, knobs=own.knobs, gain=None)
+    gain = gain_over(held.rounds, "stock", "incumbent") if held and len(held.rounds) == held.pairs else None
+    return OverStock(engine=own.build, knobs=own.knobs, gain=gain) if gain else None
+
+
+def _winner_over_stock(state: RunState) -> OverStock | None:
+    verdict, trial = state.verdict, state.finalist()
+    if not (trial and verdict and verdict.gain_over_stock and verdict.outcome in ("promoted", "recommended")):
+        return None
+    return OverStock(engine=trial.candidate.build, knobs=trial.candidate.knobs, gain=verdict.gain_over_stock)
 
 
 def trial_view(goal: Goal | None, trial: Tried) -> TrialView:
@@ -53,6 +80,7 @@ def trial_view(goal: Goal | None, trial: Tried) -> TrialView:
             "worker": result.worker,
             "score": result.score,
             "points": result.points,
+            "ended_s": result.ended_s,
         }
     )
 

@@ -19,7 +19,7 @@ def report(db: Database, run_id: str) -> Report:
         state, faults = RunState.load(session, run_id), Faults(session, run_id)
     setup, baseline, verdict = state.setup, state.baseline, state.verdict
     incumbent = _configuration(setup.incumbent, setup.servers) if setup else None
-    trial = state.trial(state.confirmation.finalist) if state.confirmation else None
+    trial = state.finalist()
     finalist = _configuration(trial.candidate, trial.result.servers) if trial and trial.result else None
     terms = (
         baseline.protocol.slo.terms
@@ -43,6 +43,7 @@ def report(db: Database, run_id: str) -> Report:
         diagnosis=str(baseline.diagnosis) if baseline else None,
         trials=[_with_faults(trial_view(goal_of(state), trial), faults) for trial in state.trials],
         worth=list(explanation.worth(state.trials)),
+        incumbent_points=explanation.incumbent_points(baseline) if baseline else [],
         frontier=explanation.frontier(baseline, state.trials) if baseline else [],
         what_if=list(explanation.what_if(state, baseline)) if baseline and verdict else [],
         payback_days=explanation.payback_days(state, baseline) if baseline else None,
@@ -66,7 +67,7 @@ def _changes(before: Configuration, after: Configuration) -> list[Change]:
 def _figures(state: RunState) -> list[Figure]:
     if not (goal := goal_of(state)) or not state.baseline:
         return []
-    if state.confirmation and state.confirmation.rounds:
+    if state.confirmation and state.confirmation.rounds and state.finalist():
         return list(confirmed_figures(goal, state.confirmation.rounds))
     return list(baseline_figures(goal, state.baseline.reading))
 

@@ -7,7 +7,7 @@ from rich.table import Column
 from rich.text import Text
 
 from api.cli.tables import Cells, print_table
-from api.cli.wording import number
+from api.wording import number
 from profiler.bench.result import PERCENTILES, BenchResult, Percentiles
 from profiler.slo import format_seconds
 

@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import Console
 
 from api.cli.tables import Cells, print_table
-from api.cli.wording import knob_list
 from api.schemas import EndpointView, HistoryView, WorkerView
+from api.wording import knob_list
 from deployer.history import Serving
 from tuner.report import Progress
 

@@ -136,7 +136,7 @@ def _run_id(client: "Client", which: str) -> str:
 
 def _deploy(name: str, action: str, reason: str, wait: bool, as_json: bool) -> None:
     from api.cli.client import path
-    from api.cli.wording import knob_list
+    from api.wording import knob_list
 
     with _connection() as connection:
         client = connection.client

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from api.cli.tables import print_table
 from api.cli.terminal import printable
-from api.cli.wording import knob_list, number
+from api.wording import knob_list, number
 from tuner.plan import Estimates, Plan
 
 

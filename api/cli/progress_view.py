@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from api.cli.terminal import printable
-from api.cli.wording import clock, knob_list, number
 from api.schemas import RunEvent
+from api.wording import clock, knob_list, number
 from tuner.report import ENDED, Progress
 
 STATUS_LINE_EVERY_S = 30.0

@@ -9,8 +9,8 @@ from rich.text import Text
 
 from api.cli.tables import Cells, print_table
 from api.cli.terminal import printable
-from api.cli.wording import clock, knob_list, knob_value, number
 from api.schemas import EndpointView
+from api.wording import clock, knob_list, knob_value, number, words
 from tuner.report import Gain, GateResult, GateVerdict, Outcome, Report, TrialView
 
 _FAULTS_SHOWN = 3
@@ -55,7 +55,7 @@ def show_report(out: Console, report: Report) -> None:
 
 
 def show_gates(out: Console, gates: list[GateResult]) -> None:
-    rows = [(g.gate, Text(_words(g.verdict), _VERDICT_STYLES[g.verdict]), g.summary) for g in gates]
+    rows = [(g.gate, Text(words(g.verdict), _VERDICT_STYLES[g.verdict]), g.summary) for g in gates]
     print_table(out, rows, "Gates")
     for gate in (gate for gate in gates if gate.blocks):
         faults = [row for own in gate.faults[:_FAULTS_SHOWN] for row in (*own, ("", ""))]
@@ -140,16 +140,12 @@ def _explanation(out: Console, report: Report) -> None:
 
 def _rejection(trial: TrialView) -> Cells:
     reason = f"{printable(trial.reason)}\n" if trial.reason else ""
-    status = _words(trial.status) + (" (noisy)" if trial.noisy else "")
+    status = words(trial.status) + (" (noisy)" if trial.noisy else "")
     return (
         f"trial {trial.number}",
         status,
         Text.assemble(reason, (f"{trial.engine} {knob_list(trial.knobs)}", "dim")),
     )
-
-
-def _words(name: str) -> str:
-    return name.replace("_", " ").replace("slo", "SLO")
 
 
 def _command(out: Console, title: str, command: str) -> None:

@@ -74,7 +74,8 @@ def _check_this_machine(spec: TuneSpec, settings: Settings) -> None:
 def _follow(connection: Connection, submitted: Submitted) -> Report:
     try:
         verb = "Resuming" if submitted.resumed else "Started"
-        say(f"{verb} run {submitted.run.id} of {submitted.name}, on the service at {connection.client.url}.")
+        page = f"{connection.client.url}/runs/{submitted.run.id}"
+        say(f"{verb} run {submitted.run.id} of {submitted.name}. Its page is {page}")
         if submitted.room.case not in ("spare", "no_worker"):
             say(submitted.room.message)
         with showing_progress(console(stderr=True)) as show:

@@ -1,9 +1,13 @@
 """What a request must pass before a route sees it: the access rule and the size limit."""
 
-from starlette.datastructures import Headers
+from urllib.parse import quote
+
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from api.dashboard import sign_in
 from api.rest.problems import problem
 from api.texts import TEXT_LIMIT_MIB
 from deployer.access import refusal
@@ -29,9 +33,12 @@ class Admission:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        headers = Headers(scope=scope)
-        if refused := self._refusal(scope["path"], headers):
+        headers = (request := HTTPConnection(scope)).headers
+        if refused := self._refusal(scope["path"], request):
             status, reason = refused
+            if status == 401 and scope["method"] == "GET" and "text/html" in headers.get("accept", ""):
+                await RedirectResponse(f"{sign_in.PATH}?to={quote(scope['path'])}", 303)(scope, receive, send)
+                return
             challenge = {"WWW-Authenticate": "Bearer"} if status == 401 else None
             await problem(status, reason, challenge)(scope, receive, send)
             return
@@ -40,9 +47,10 @@ class Admission:
         )
         await self._app(scope, _limited(receive, limit, int(headers.get("content-length", 0))), send)
 
-    def _refusal(self, path: str, headers: Headers) -> tuple[int, str] | None:
-        if self._key and path == "/healthz":
+    def _refusal(self, path: str, request: HTTPConnection) -> tuple[int, str] | None:
+        if self._key and (path in ("/healthz", sign_in.PATH) or sign_in.is_signed_in(request, self._key)):
             return None
+        headers = request.headers
         return refusal(
             host=headers.get("host"),
             origin=headers.get("origin"),

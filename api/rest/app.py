@@ -5,8 +5,11 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI
 from fastapi.responses import PlainTextResponse
 from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
 from prometheus_client import CollectorRegistry, generate_latest
 
+from api.dashboard import pages, sign_in
+from api.dashboard.rendering import STATIC
 from api.keys import reveal
 from api.rest import endpoints, problems, rollout, route_table, runs, streams, uploads, workers
 from api.rest.admission import Admission
@@ -34,6 +37,9 @@ def create_app(context: Context) -> FastAPI:
     problems.answer_errors_as_problems(app)
     for module in (uploads, streams, endpoints, rollout, runs, workers, route_table):
         app.include_router(module.router, prefix="/api/v1")
+    app.include_router(pages.router)
+    app.include_router(sign_in.router)
+    app.mount("/static", StaticFiles(directory=STATIC))
 
     @app.get("/healthz", tags=["service"])
     async def get_health() -> Health:

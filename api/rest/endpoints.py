@@ -20,12 +20,14 @@ from tuner import submission
 from tuner.allowances import shown_url
 from tuner.errors import NotFoundError
 from tuner.fleet import Needs, online_offers, room_for
+from tuner.live.attainment import Attainment, attainment
 from tuner.live.drift import look
 from tuner.live.retune import on_recent_traffic
 from tuner.live.watch import Watch
 from tuner.report import Progress
 from tuner.spec import TuneSpec
 from tuner.standing import progress
+from tuner.track_record import TrackRecord, track_record
 
 router = APIRouter(prefix="/endpoints", tags=["endpoints"])
 
@@ -143,6 +145,20 @@ def list_history(endpoint: Named, context: Given, paging: Paging) -> list[Histor
         own = select(HistoryEntry).filter_by(endpoint=endpoint.name)
         rows = paging.page(session, own, HistoryEntry.id, newest_first=True)
     return [HistoryView(id=row.id, created_at=row.created_at, **row.content) for row in rows]
+
+
+@router.get("/{name}/gains")
+def get_gains(endpoint: Named, context: Given) -> TrackRecord:
+    """Each run's gain over stock on its own traffic, and the money that this has saved."""
+    with context.db.read() as session:
+        return track_record(session, endpoint.name)
+
+
+@router.get("/{name}/attainment")
+def get_attainment(endpoint: Named, context: Given) -> Attainment:
+    """Live latency against the SLO."""
+    with context.db.read() as session:
+        return attainment(session, endpoint.name)
 
 
 @router.get("/{name}/drift")

@@ -1,7 +1,7 @@
 """Lists come a page at a time. A `Link` header names the next page, if there is one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Query, Request, Response
@@ -21,6 +21,7 @@ class Pager:
     after: Annotated[
         str | None, Query(max_length=300, description="As in the `Link` of the page before.")
     ] = None
+    following: str | None = field(default=None, init=False)
 
     def page(
         self,
@@ -40,8 +41,9 @@ class Pager:
             query.order_by(key.desc() if newest_first else key).limit(self.limit + 1)
         ).all()
         if len(rows) > self.limit:
-            following = self.request.url.include_query_params(after=getattr(rows[self.limit - 1], key.key))
-            self.response.headers["Link"] = f'<{following.path}?{following.query}>; rel="next"'
+            url = self.request.url.include_query_params(after=getattr(rows[self.limit - 1], key.key))
+            self.following = f"{url.path}?{url.query}"
+            self.response.headers["Link"] = f'<{self.following}>; rel="next"'
         return rows[: self.limit]
 
 

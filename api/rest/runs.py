@@ -5,10 +5,12 @@ from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header
+from fastapi.responses import HTMLResponse, Response
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from sqlalchemy import select
 from sqlalchemy.orm import load_only
 
+from api.dashboard import reports
 from api.rest.context import Asker, Context, Given
 from api.rest.paging import Paging
 from api.schemas import RunEvent
@@ -51,6 +53,25 @@ def list_trials(run: Known, context: Given, paging: Paging) -> list[TrialView]:
 def get_report(run: Known, context: Given) -> Report:
     """All that is known so far. It is final once the run has ended."""
     return views.report(context.db, run.id)
+
+
+@router.get("/report.html", response_class=HTMLResponse)
+def download_report(run: Known, context: Given) -> Response:
+    """One file that needs nothing else, to send to a colleague."""
+    return _download(reports.as_html(context.db, run.id), "text/html", f"{run.endpoint}-{run.id}.html")
+
+
+@router.get("/trials.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}})
+def download_trials(run: Known, context: Given) -> Response:
+    return _download(
+        reports.as_csv(views.report(context.db, run.id)), "text/csv", f"{run.endpoint}-{run.id}.csv"
+    )
+
+
+def _download(content: bytes, kind: str, name: str) -> Response:
+    return Response(
+        content, media_type=kind, headers={"Content-Disposition": f'attachment; filename="{name}"'}
+    )
 
 
 @router.post("/cancel")

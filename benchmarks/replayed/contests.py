@@ -1,39 +1,28 @@
-"""The comparisons: how long each method takes to lead with a candidate within 5% of the best."""
+"""The comparisons."""
 
-import math
-import statistics
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 
 from replayed import ours
-from replayed.bench import Bench, Clock
+from replayed.bench import Bench
 from replayed.others import METHODS, Plain
 from replayed.recorded import level_world, recorded_world
 from replayed.simulated import EDITING, SCENES, Simulator
+from replayed.timing import Runner, Times, median_time
 from replayed.world import World
+from search_space.candidate import Knobs
 from tuner.records import Memory
 from tuner.search.landscape import Landscape
 from tuner.search.memory import likeness
 
 TABLES = ("code-editing", "coding-agent")
-GOOD_ENOUGH = 0.95
 _WORLDS = 5
-_OUR_TRIALS, _LEVEL_TRIALS = 40, 3
-_PROPOSALS = {"random": 300, "one knob at a time": 300, "TPE": 40}
-"""A method is credited with success at its last proposal, so a median may be a lower bound."""
-_NEVER = Clock(math.inf, math.inf)
-
-
-@dataclass(frozen=True)
-class Times:
-    median: Clock
-    reached: float
-    """The share of the seeds that got there."""
-
-    @classmethod
-    def of(cls, ends: Sequence[tuple[Clock, bool]]) -> "Times":
-        clocks = zip(*(astuple(clock) for clock, _ in ends), strict=True)
-        return cls(Clock(*map(statistics.median, clocks)), statistics.fmean(reached for _, reached in ends))
+_OUR_TRIALS, _LEVEL_TRIALS = 90, 3
+_SHORTEST_HORIZON_S, _LONGEST_HORIZON_S = 1800, 20_000
+_FIRST_SEEDS = 10
+"""If none of so many gets there, the median lies past the horizon, but for one chance in a thousand."""
+_MOST_IN_VAIN = 200
+"""A method has ended once so many of its proposals in a row were repeats, or could not fit."""
 
 
 def worlds_of(workload: str, seed: int) -> list[World]:
@@ -47,38 +36,50 @@ def seeds_from(seed: int, count: int) -> range:
     return range(10_000 * seed, 10_000 * seed + count)
 
 
-async def time_ours(
-    bench: Bench, landscape: Landscape, memories: Sequence[Memory] = ()
-) -> tuple[Clock, bool]:
-    """A search that stops short of it never gets there."""
-    async for search in ours.searching(bench, landscape, _OUR_TRIALS, memories):
-        if bench.world.speed(search.leader.candidate.knobs) >= GOOD_ENOUGH * bench.world.best_speed:
-            return bench.clock, True
-    return _NEVER, False
+def our_runner(bench: Bench, landscape: Landscape, memories: Sequence[Memory] = ()) -> Runner:
+    """A search that stops short never gets there."""
+    searches = ours.searching(bench, landscape, _OUR_TRIALS, memories)
+    return Runner(bench, (search.leader.candidate.knobs async for search in searches))
 
 
-async def time_other(bench: Bench, method: str) -> tuple[Clock, bool]:
-    plain = Plain(bench, await bench.baseline())
-    steps = METHODS[method](plain)
-    for _ in range(_PROPOSALS[method]):
-        if bench.world.speed(plain.leader) >= GOOD_ENOUGH * bench.world.best_speed:
-            return bench.clock, True
-        await anext(steps)
-    return bench.clock, False
+def other_runner(bench: Bench, method: str) -> Runner:
+    async def leaders() -> AsyncIterator[Knobs]:
+        plain = Plain(bench, await bench.baseline())
+        yield plain.leader
+        in_vain, before = 0, bench.clock
+        async for _ in METHODS[method](plain):
+            in_vain, before = in_vain + 1 if bench.clock == before else 0, bench.clock
+            if in_vain > _MOST_IN_VAIN:
+                return
+            if not in_vain:
+                yield plain.leader
+
+    return Runner(bench, leaders())
 
 
-async def compare(workload: str, method: str, seed: int, count: int) -> Times:
+async def compare(workload: str, seed: int, count: int, horizon: float) -> dict[str, Times]:
+    """The others get `horizon` times our median."""
     worlds = worlds_of(workload, seed)
-    benches = [Bench(worlds[number % len(worlds)], number) for number in seeds_from(seed, count)]
-    if method != "Trimtab":
-        return Times.of([await time_other(bench, method) for bench in benches])
-    landscape = ours.landscape_of(benches[0])
-    return Times.of([await time_ours(bench, landscape) for bench in benches])
+
+    def benches() -> list[Bench]:
+        return [Bench(worlds[number % len(worlds)], number) for number in seeds_from(seed, count)]
+
+    landscape = ours.landscape_of(benches()[0])
+    found = {"Trimtab": await median_time([our_runner(bench, landscape) for bench in benches()])}
+    horizon_s = min(
+        _LONGEST_HORIZON_S, max(_SHORTEST_HORIZON_S, horizon * found["Trimtab"].median.as_launched)
+    )
+    for method in METHODS:
+        runners = [other_runner(bench, method) for bench in benches()]
+        found[method] = await median_time(runners[:_FIRST_SEEDS], horizon_s)
+        if workload in TABLES or any(runner.arrived for runner in runners):
+            found[method] = await median_time(runners, horizon_s)
+    return found
 
 
 async def retune(seed: int, count: int) -> dict[str, Times]:
     """An endpoint is tuned on chat, and its traffic then turns to editing."""
-    ends: dict[str, list[tuple[Clock, bool]]] = {"cold": [], "from its history": []}
+    runners: dict[str, list[Runner]] = {"cold": [], "from its history": []}
     scene, numbers = SCENES["chat"], seeds_from(seed, count)
     for place in range(min(_WORLDS, count)):
         before, after = (
@@ -94,8 +95,8 @@ async def retune(seed: int, count: int) -> dict[str, Times]:
         ):
             benches = [Bench(after, number, incumbent) for number in numbers[place::_WORLDS]]
             landscape = ours.landscape_of(benches[0])
-            ends[kind] += [await time_ours(bench, landscape, memories) for bench in benches]
-    return {kind: Times.of(own) for kind, own in ends.items()}
+            runners[kind] += [our_runner(bench, landscape, memories) for bench in benches]
+    return {kind: await median_time(own) for kind, own in runners.items()}
 
 
 async def false_promotions(table: str, seed: int, runs: int) -> int:

@@ -24,7 +24,11 @@ def load_table(name: str) -> Table:
 
 
 def recorded_world(name: str) -> World:
-    table, launches = load_table(name), defaultdict(list)
+    return world_of(load_table(name))
+
+
+def world_of(table: Table) -> World:
+    launches = defaultdict(list)
     for launch in table.launches:
         launches[frozenset(launch.knobs.items())].append(launch)
     demand = table.demand
@@ -94,4 +98,4 @@ def _noise(table: Table, candidates: list[list[Launch]]) -> Noise:
             replays[point.load].append(np.log([speed, point.pressure]))
         for own in replays.values():
             squares, freedom = squares + len(own) * np.var(own, axis=0), freedom + len(own) - 1
-    return Noise(*np.sqrt(squares / freedom).tolist(), sessions=_SESSIONS_NOISE)
+    return Noise(*np.sqrt(squares / max(1, freedom)).tolist(), sessions=_SESSIONS_NOISE)

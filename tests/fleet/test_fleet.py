@@ -134,7 +134,8 @@ def test_eight_workers_never_share_a_device_or_repeat_a_trial(tmp_path, stack):
             fleet.start_worker(number, serves=False)
         until(lambda: len(fleet.get("workers")) == 8)
         traffic = fleet.upload(questions())
-        runs = [fleet.submit(name, traffic, max_trials=4, policy="recommend") for name in ("one", "two")]
+        options = {"max_trials": 4, "policy": "recommend", "space": {}}
+        runs = [fleet.submit(name, traffic, **options) for name in ("one", "two")]
         reports = [fleet.report(run) for run in runs]
         assert "--flash-attn off" in fleet.api.get("endpoints/one/export").text
         assert [
@@ -144,8 +145,10 @@ def test_eight_workers_never_share_a_device_or_repeat_a_trial(tmp_path, stack):
         with fleet.database() as db, db.read() as session:
             claims = Counter(session.scalars(select(Job.epoch).filter_by(kind="trial")))
     assert list(tmp_path.glob("cores-*")) and not (tmp_path / "shared").exists()
-    assert claims == {1: 8}
-    assert all(len({str(trial["knobs"]) for trial in report["trials"]}) == 4 for report in reports)
+    assert claims == {1: sum(len(report["trials"]) for report in reports)}
+    for report in reports:
+        new = [str(trial["knobs"]) for trial in report["trials"] if not trial["undoes"]]
+        assert len(set(new)) == len(new) >= 2
     assert len({trial["worker"] for report in reports for trial in report["trials"]}) > 1
 
 

@@ -25,8 +25,8 @@ from tests.support.homes import until
 from tuner.report import ENDED
 
 QUICK = {"objective": "latency", "window": 0.5, "pairs": 3, "budget": "1h", "canary": 0, "schedule": "off"}
-# The scripted engine damages quantized weights, which a first trial would take along with its real gain.
-QUICK |= {"space": {"weights": {"exclude": "all"}}}
+# The scripted engine fails on these, which a first trial would take along with its real gain.
+QUICK |= {"space": {"weights": {"exclude": "all"}, "batch": {"exclude": [256]}}}
 
 
 def questions(marker: str = "question") -> bytes:

@@ -64,6 +64,7 @@ async def serve() -> None:
     flags, unknown = parser.parse_known_args()
     if unknown:
         sys.exit(f"error: invalid argument: {unknown[0]}")
+    print(os.environ.get("SCRIPTED_GREETING", "starting"), flush=True)
     if flags.batch_size == 256:
         sys.exit("error: failed to allocate the compute buffer")
     if folder := os.environ.get("SCRIPTED_DEVICES"):

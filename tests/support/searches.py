@@ -19,7 +19,7 @@ READING = Reading(samples=[make_sample(load=None, tokens_per_s=10, e2e=1.0)], sp
 
 def outlook(targets=(TARGET,), incumbent=STOCK, demand=DEMAND, memories=(), barred=(), **options) -> Outlook:
     stocks = [(target, Candidate(engine=target.build.engine)) for target in targets]
-    landscape = Landscape(stocks, incumbent, demand, in_flight=4.0, **options)
+    landscape = Landscape(stocks, incumbent, demand, **{"in_flight": 4.0} | options)
     known = (kind.remembered(landscape, memories) for kind in (Effects, Risks))
     return Outlook(landscape, *known, READING, barred)
 

@@ -51,7 +51,12 @@ def test_the_first_trial_makes_all_promising_changes_at_once_and_follows_the_tex
     knobs = first_trial(demand=editing, for_latency=True, held=())
     assert {"weights": "Q8_0", "flash_attention": "off"}.items() <= knobs.items()
     lookups = [
-        first_trial(demand=demand, targets=(TARGET.model_copy(update={"draft": None}),))
+        first_trial(
+            demand=demand,
+            for_latency=True,
+            in_flight=1.0,
+            targets=(TARGET.model_copy(update={"draft": None}),),
+        )
         for demand in (DEMAND, editing)
     ]
     assert [own.get("speculation") for own in lookups] == [None, "ngram-simple"]

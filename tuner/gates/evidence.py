@@ -1,4 +1,4 @@
-"""The prompts on which a candidate went wrong. They are stored apart, since results are kept longer."""
+"""Faulty prompts and engines' logs. They may hold users' text, so they are stored apart from results."""
 
 import json
 
@@ -11,7 +11,7 @@ from tuner.report import Fault, GateResult
 
 FINALIST, STOCK = "finalist", "stock"
 MOST_FAULTS = 8
-_LONGEST_TEXT = 600
+_LONGEST_TEXT, _LONGEST_LOG = 600, 6000
 
 
 def fault(prompt: Body, reference: str, candidate: str, why: str) -> Fault:
@@ -29,10 +29,20 @@ def set_aside(session: Session, run_id: str, subject: str, result: GateResult) -
     return result.model_copy(update={"faults": []})
 
 
+def keep_log(session: Session, run_id: str, trial: int, log: str) -> None:
+    session.add(Evidence(run_id=run_id, subject=f"{trial}: log", content={"log": log[-_LONGEST_LOG:]}))
+
+
+def kept_logs(session: Session, run_id: str) -> dict[int, str]:
+    """By trial."""
+    rows = session.scalars(select(Evidence).filter_by(run_id=run_id))
+    return {int(row.subject.partition(":")[0]): row.content["log"] for row in rows if "log" in row.content}
+
+
 class Faults:
     def __init__(self, session: Session, run_id: str) -> None:
         rows = session.scalars(select(Evidence).filter_by(run_id=run_id))
-        self._by_subject = {row.subject: row.content["faults"] for row in rows}
+        self._by_subject = {row.subject: row.content.get("faults", []) for row in rows}
 
     def given_to(self, subject: str, result: GateResult) -> GateResult:
         own = self._by_subject.get(f"{subject}: {result.gate}", [])

@@ -56,16 +56,18 @@ def store_batch(db: Database, batch: Batch) -> None:
             insert_new(session, Served, id=batch.id, endpoint=batch.endpoint, has_text=has_text, **stored)
 
 
-def outcomes(session: Session, endpoint: str, since: float, until: float = 2.0**33) -> list[Outcome]:
+def outcomes(
+    session: Session, endpoint: str, since: float, until: float = 2.0**33, most: int = MOST_REQUESTS
+) -> list[Outcome]:
     """The latest, where there are very many."""
     found: list[Outcome] = []
     # A batch begins with its longest request, which may have begun well before the others.
     own = select(Served.outcomes).where(
         Served.endpoint == endpoint, Served.created_at >= since, Served.first_at < until
     )
-    for packed in session.scalars(own.order_by(Served.first_at.desc()).limit(MOST_REQUESTS)):
+    for packed in session.scalars(own.order_by(Served.first_at.desc()).limit(most)):
         found += (o for o in _OUTCOMES.validate_json(gzip.decompress(packed)) if since <= o.at < until)
-        if len(found) >= MOST_REQUESTS:
+        if len(found) >= most:
             break
     return found
 

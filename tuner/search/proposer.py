@@ -20,9 +20,9 @@ from tuner.search.lessons import Lessons
 from tuner.search.prospects import LEAST_LEAD, Prospects
 from tuner.search.risks import Risks
 
-_LEAST_PROMISE = 0.008
+_FEWEST_TRIALS, _LEAST_PROMISE = 2, 0.002
 """The expected gain, as a share, below which a launch is not worth its time."""
-_PATIENCE = 12
+_PATIENCE = 10
 """With every so many trials that brought no new leader, twice as much must be expected of the next."""
 _ABLATIONS_SHARE = 1 / 3
 _TPE_EVERY = 4
@@ -119,6 +119,7 @@ class Search:
             gains = prospects.gains(losers).tolist()
             offers += [(gain / 2, spot, Aim(rematch=True)) for gain, spot in zip(gains, losers, strict=True)]
         least = _LEAST_PROMISE * 2 ** ((len(self.trials) - self.leader.number) / _PATIENCE)
+        least *= len(self.trials) >= _FEWEST_TRIALS
         best = max(offers, key=lambda offer: offer[0], default=None)
         return (best[1], best[2]) if best and best[0] >= least else None
 

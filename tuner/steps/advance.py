@@ -16,6 +16,8 @@ from tuner.report import ENDED, Phase
 from tuner.standing import trial_view
 from tuner.steps.survey import is_choosing
 
+_PAIRS_AGAINST_STOCK = 3
+
 
 async def advance(job: Job) -> None:
     state = job.state
@@ -89,7 +91,14 @@ def _start_trial(job: Job, session: Session, run: Run, trial: Tried, *, and_anot
 def _end_search(job: Job, session: Session, run: Run) -> None:
     leader, baseline = job.state.leader(), job.baseline
     if leader is None or leader.result is None or leader.result.status != "passed":
-        _conclude(job, session, run, _without_finalist(job))
+        if job.state.trials and baseline.reading.speed and job.setup.incumbent != job.setup.stock.candidate:
+            run.confirmation = document(Confirmation(finalist=None, pairs=_PAIRS_AGAINST_STOCK))
+            add_event(
+                session, run, "No trial is ahead. The incumbent meets stock, to show what it still gains."
+            )
+            _start(session, run, "confirm")
+        else:
+            _conclude(job, session, run, _without_finalist(job))
         return
     gate = leader.result.gate
     is_whole = gate is not None and gate.evidence.get("prompts") == len(job.reference())
@@ -105,6 +114,9 @@ def _end_search(job: Job, session: Session, run: Run) -> None:
 
 
 def _after_confirmation(job: Job, session: Session, run: Run, confirmation: Confirmation) -> None:
+    if confirmation.finalist is None:
+        _conclude(job, session, run, _without_finalist(job))
+        return
     verdict = decide(confirmation, job.spec, job.baseline.protocol.slo)
     if verdict.outcome == "promoted" and confirmation.full_gates is None:
         _start(session, run, "gates")
@@ -117,7 +129,11 @@ def _without_finalist(job: Job) -> Verdict:
     if baseline.noise_floor.verdict != "passed":
         reason = f"Stock differs from itself, so no candidate can be judged: {baseline.noise_floor.summary}."
         return Verdict(outcome="inconclusive", reason=reason)
-    if not tried and job.spec.max_trials != 0:
+    if (
+        not tried
+        and job.spec.max_trials != 0
+        and job.left_s() - job.schedule.confirm_s < job.schedule.trial_s
+    ):
         needed = job.state.row.spent_s + baseline.schedule.confirm_s + 8 * baseline.schedule.trial_s
         reason = f"The budget holds no trial and its confirmation. Give it about {format_seconds(needed)}."
         return Verdict(outcome="inconclusive", reason=reason)

@@ -16,10 +16,9 @@ async def confirm(job: Job) -> None:
     assert job.state.confirmation is not None
     state: Confirmation = job.state.confirmation
     setup, schedule, reference = job.setup, job.schedule, job.reference()
-    arms: dict[Arm, Candidate] = {
-        "incumbent": setup.incumbent,
-        "finalist": job.state.trial(state.finalist).candidate,
-    }
+    arms: dict[Arm, Candidate] = {"incumbent": setup.incumbent}
+    if finalist := job.state.finalist():
+        arms["finalist"] = finalist.candidate
     if setup.stock.candidate != setup.incumbent:
         arms["stock"] = setup.stock.candidate
 

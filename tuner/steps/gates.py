@@ -19,7 +19,7 @@ from tuner.scripts import load_script, profile_of
 async def gates(job: Job) -> None:
     """The budget does not cut them short: a winner that was proved is worth the wait."""
     confirmation = job.state.confirmation
-    assert confirmation is not None
+    assert confirmation and confirmation.finalist
     results = await _results(job, confirmation.finalist)
     with job.finish() as (session, run):
         kept = [set_aside(session, run.id, FINALIST, result) for result in results]

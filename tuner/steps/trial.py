@@ -10,7 +10,7 @@ from search_space.errors import SetupError
 from store.home import disk_problem
 from store.tables import Trial
 from tuner.gates import fidelity
-from tuner.gates.evidence import set_aside
+from tuner.gates.evidence import keep_log, set_aside
 from tuner.job import Job, add_event
 from tuner.records import TrialResult, Tried, document
 from tuner.report import GateResult
@@ -42,17 +42,19 @@ async def trial(job: Job) -> None:
         result = TrialResult(status="crashed", reason=str(error))
     if result.status == "crashed" and (problem := disk_problem(job.settings)):
         raise SetupError(problem)  # That is no fault of the candidate's.
-    record(
-        job, result.model_copy(update={"duration_s": time.monotonic() - began, "worker": job.lease.holder})
-    )
+    measured = {"duration_s": time.monotonic() - began, "worker": job.lease.holder}
+    record(job, result.model_copy(update=measured), job.rig.last_log)
 
 
-def record(job: Job, result: TrialResult) -> None:
+def record(job: Job, result: TrialResult, log: str = "") -> None:
     number = int(job.lease.subject)
     candidate = (tried := job.state.trial(number)).candidate
     knobs = ", ".join(f"{name}={value}" for name, value in candidate.knobs.items()) or "stock"
     described = f"{candidate.build}: {knobs}" if len(job.setup.targets) > 1 else knobs
     with job.finish() as (session, run):
+        result = result.model_copy(update={"ended_s": run.spent_s})
+        if log:
+            keep_log(session, run.id, number, log)
         if result.gate:
             result = result.model_copy(update={"gate": set_aside(session, run.id, str(number), result.gate)})
         view = document(trial_view(job.goal, replace(tried, result=result)))

@@ -22,3 +22,7 @@ def knob_value(value: KnobValue | None) -> str:
 
 def knob_list(knobs: Knobs) -> str:
     return " ".join(f"{name}={knob_value(value)}" for name, value in knobs.items()) or "defaults"
+
+
+def words(name: str) -> str:
+    return name.replace("_", " ").replace("slo ", "SLO ")

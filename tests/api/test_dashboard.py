@@ -1,0 +1,114 @@
+import csv
+import io
+import time
+
+import pytest
+from pydantic import SecretStr
+
+from api.dashboard.reports import as_csv
+from deployer.routes import Batch, Outcome
+from profiler.slo import Slo
+from store.tables import Deployment
+from tests.support.years import DAY_S, add_change, add_endpoint, add_run, over_stock
+from tuner.live.records import store_batch
+from tuner.report import Report, TrialView
+
+BROWSER = {"Accept": "text/html"}
+
+
+def test_gains_are_never_multiplied_and_only_what_served_saves_money(api, context):
+    start, stock = time.time() - 10 * DAY_S, over_stock(None)
+    with context.db.write() as session:
+        add_endpoint(session)
+        first = add_run(session, start, stock, over_stock(2, slots=8), dollars=100)
+        add_change(session, first, start, "deployed", stock)
+        add_change(session, first, start + DAY_S, "promoted", over_stock(2, slots=8))
+        add_run(session, start + 2 * DAY_S, None)
+        third = add_run(
+            session, start + 3 * DAY_S, over_stock(1.25, slots=8), over_stock(4, slots=16), dollars=200
+        )
+        add_change(session, third, start + 3 * DAY_S, "promoted", over_stock(4, slots=16))
+        add_change(session, third, start + 4 * DAY_S, "rolled_back", over_stock(2, slots=8))
+    record = api.get("endpoints/chat/gains").json()
+    assert [point["gain"] and point["gain"]["estimate"] for point in record["points"]] == [None, 2, 1.25, 4]
+    assert [mark["action"] for mark in record["marks"]] == ["promoted", "promoted", "rolled_back"]
+    assert record["now"]["gain"]["estimate"] == 1.25
+    # A day of stock, two at half of $100, one at three quarters of $200, and six at a fifth of that.
+    assert record["savings"] == pytest.approx({"dollars": 100 + 150 + 240, "dollars_per_day": 40}, rel=1e-3)
+
+
+def test_attainment_counts_failures_as_misses_and_shows_no_percentile_of_too_few(api, context):
+    slo = Slo.parse({"ttft_p90": "1s", "e2e_p99.9": "9s", "itl_p99": "1s"}).model_dump()
+    shown = {"version": "1", "servers": [], "cards": 0, "accelerator": "cpu", "slo": slo}
+    with context.db.write() as session:
+        add_endpoint(session)
+        configuration = {"serving": {"engine": "vllm", "knobs": {}}} | shown
+        run = add_run(session, 0, None)
+        session.add(
+            Deployment(endpoint="chat", run_id=run.id, recipe={}, configuration=configuration, state="live")
+        )
+    outcomes = [
+        Outcome(at=time.time() - n, deployment="d", ttft=2 if n < 10 else 0.5, e2e=3) for n in range(95)
+    ]
+    outcomes += [Outcome(at=time.time(), deployment="d", failed=True)] * 5
+    store_batch(context.db, Batch(id="a", endpoint="chat", outcomes=outcomes))
+    found = api.get("endpoints/chat/attainment").json()
+    first, whole = found["latencies"]
+    assert (found["requests"], found["failed"], first["met_share"], whole["met_share"]) == (
+        100,
+        5,
+        0.85,
+        0.95,
+    )
+    assert [step["seconds"] for step in first["steps"]] == [0.5] * 8 + [2] and whole["steps"] == []
+    assert "85%" in api.get(api.base_url.join("/")).text
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+1", "-1+2", "@SUM(A1)", "\t=1", " =1", "\n=1"])
+def test_a_formula_stays_text_in_the_csv(text):
+    trial = TrialView(
+        number=1, engine="é", knobs={"layers": -1, "eager": True}, status="crashed", reason=text
+    )
+    written = as_csv(Report.model_construct(trials=[trial], unit="s")).decode("utf-8-sig")
+    [row] = csv.DictReader(io.StringIO(written, newline=""))
+    assert (row["reason"], row["engine"], row["layers"], row["eager"]) == (f"'{text}", "é", "-1", "on")
+
+
+def test_an_unknown_name_gets_a_page_that_says_so_as_text(api):
+    for path in ("/endpoints/<b>", "/runs/<b>"):
+        answer = api.get(api.base_url.join(path))
+        assert answer.status_code == 404 and "&lt;b&gt;" in answer.text and "<b>" not in answer.text
+
+
+class TestWithAKey:
+    @pytest.fixture
+    def settings(self, settings):
+        return settings.model_copy(update={"api_key": SecretStr("sesame")})
+
+    def sign_in(self, api, key="sesame", to="/workers"):
+        return api.post(api.base_url.join("/sign-in"), data={"key": key, "to": to})
+
+    def test_a_browser_is_sent_to_sign_in_and_back(self, api):
+        page = api.base_url.join("/workers")
+        assert api.get(page).status_code == api.get(api.base_url.join("/static/page.js")).status_code == 401
+        assert api.get(page, headers=BROWSER).headers["location"] == "/sign-in?to=/workers"
+        assert self.sign_in(api, "wrong").status_code == 401 and not api.cookies
+        assert self.sign_in(api).headers["location"] == "/workers"
+        assert api.get(page).is_success and "sesame" not in api.cookies["trimtab"]
+
+    @pytest.mark.parametrize("to", ["//other.example", "/\\other.example", "https://other.example", "/\t/x"])
+    def test_it_leads_only_to_its_own_pages(self, api, to):
+        assert self.sign_in(api, to=to).headers["location"] == "/"
+
+    def test_the_cookie_alone_changes_nothing(self, api):
+        self.sign_in(api)
+        assert api.post("runs/x/cancel").status_code == 401
+        assert api.post("runs/x/cancel", headers={"X-Trimtab-Actor": "dashboard"}).status_code == 404
+
+    def test_a_cookie_ends_and_cannot_be_prolonged(self, api, monkeypatch):
+        monkeypatch.setattr("api.dashboard.sign_in._LASTS_S", -1)
+        until, signature = (
+            self.sign_in(api).headers["set-cookie"].partition("=")[2].partition(";")[0].split(".")
+        )
+        for cookie in (f"{until}.{signature}", f"{int(until) + 99}.{signature}", "x.y", ""):
+            assert api.get("workers", headers={"Cookie": f"trimtab={cookie}"}).status_code == 401

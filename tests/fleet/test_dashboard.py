@@ -1,0 +1,133 @@
+"""The dashboard in a browser. Every process is real, and the engine scripted."""
+
+import csv
+import os
+import re
+from contextlib import closing
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browsers import CHROMIUM, barriers, browsing
+from tests.support.fleets import Fleet, questions
+from tests.support.homes import until
+
+MARKUP = "<img src=x onerror=alert(1)>"
+KEY = "open-sesame"
+pytestmark = [
+    pytest.mark.timeout(400),
+    pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="chromium is not on the PATH"),
+]
+
+
+def forgive(faults, status):
+    """The browser itself logs an answer that refuses what was typed."""
+    faults.remove(next(fault for fault in faults if f"status of {status}" in fault))
+
+
+def submit(page, faults, fleet):
+    page.get_by_role("link", name="Create an endpoint").click()
+    (model := fleet.folder / "models" / f"{MARKUP}.gguf").hardlink_to(fleet.folder / "models" / "tiny.gguf")
+    (traffic := fleet.folder / "traffic.jsonl").write_bytes(questions(MARKUP))
+    page.get_by_text("More options").click()
+    typed = {"name": "no spaces", "model": model, "slo": "ttft_p50=5s", "budget": "soon", "canary": "0s"}
+    for name, value in (typed | {"max_trials": 2, "window": "0.3s"}).items():
+        page.fill(f"#{name}", str(value))
+    page.set_input_files("#traffic", traffic)
+    page.select_option("#objective", "latency")
+    page.select_option("#policy", "approval")
+    page.get_by_role("button", name="Start tuning").click()
+    expect(page.locator("#budget-error")).to_contain_text("'soon' is not a duration")
+    expect(page.locator("#name")).to_be_focused()
+    forgive(faults, 422)
+    assert barriers(page) == []
+    page.fill("#name", "chat")
+    page.fill("#budget", "1h")
+    page.keyboard.press("Enter")
+    page.wait_for_url("**/runs/*")
+
+
+def watch_the_run(page, fleet):
+    expect(page.locator("#activity")).to_contain_text("none is online")
+    page.evaluate("window.notReloaded = true")
+    fleet.start_worker(0, TRIMTAB_HARDWARE=MARKUP, TRIMTAB_PRICE_PER_HOUR=2, SCRIPTED_GREETING=MARKUP)
+    page.locator("#log-1 summary").click()
+    expect(page.locator("h1")).to_contain_text("recommended")
+    assert page.evaluate("window.notReloaded")
+    expect(page.locator("#log-1 pre")).to_be_visible()
+    expect(page.locator("#log-1 pre")).to_contain_text(MARKUP)
+    expect(page.locator("#trial-gate-1")).to_contain_text(MARKUP)
+    expect(page.locator("#changes")).to_contain_text("flash_attention")
+    expect(page.locator(".chart svg")).to_have_count(2)
+    page.get_by_role("button", name="No.").press("Enter")
+    expect(page.locator("#trial-table tbody th")).to_have_text(["2", "1"])
+    assert barriers(page) == []
+
+
+def download(page, link, folder):
+    with page.expect_download() as started:
+        page.get_by_role("link", name=link, exact=True).click()
+    started.value.save_as(path := folder / started.value.suggested_filename)
+    return path
+
+
+def act(page, button, reason):
+    page.get_by_role("button", name=button).click()
+    page.get_by_role("textbox").fill(reason)
+    assert barriers(page) == []
+    page.keyboard.press("Enter")
+
+
+def test_an_endpoint_is_submitted_watched_approved_and_rolled_back(tmp_path):
+    with closing(Fleet(tmp_path, {}, TRIMTAB_API_KEY=KEY)) as fleet:
+        fleet.api.headers["Authorization"] = f"Bearer {KEY}"
+        fleet.start_api()
+        with browsing(f"http://127.0.0.1:{fleet.port}") as (page, faults):
+            page.goto("/")
+            assert barriers(page) == []
+            page.get_by_label("API key").fill(KEY)
+            page.keyboard.press("Enter")
+            expect(page.locator("h1")).to_have_text("No endpoint yet")
+            submit(page, faults, fleet)
+            watch_the_run(page, fleet)
+            report, trials = (download(page, link, tmp_path) for link in ("Report", "Trials as CSV"))
+            rows = list(csv.DictReader(trials.read_text("utf-8-sig").splitlines()))
+            assert [(row["status"], row["weights"]) for row in rows] == [
+                ("gate_failed", "Q8_0"),
+                ("passed", ""),
+            ]
+
+            for _ in range(12):
+                fleet.chat("chat").raise_for_status()
+            until(lambda: fleet.get("endpoints/chat/attainment")["requests"] == 12, pause_s=0.3)
+            page.get_by_role("link", name="chat").click()
+            expect(page.locator("h1")).to_contain_text("winner waiting")
+            act(page, "Approve", MARKUP)
+            expect(page.locator("#serving .knobs")).to_have_text("flash_attention=off")
+            expect(page.locator(".history")).to_contain_text(MARKUP)
+            expect(page.locator("#figures")).to_contain_text(
+                re.compile(r"Gain over stock[2-4]\.\d\d.*a day", re.DOTALL)
+            )
+            page.get_by_role("button", name="Export").click()
+            assert "--flash-attn off" in download(page, "Shell command", tmp_path).read_text()
+            page.keyboard.press("Escape")
+            act(page, "Roll back", "too bold")
+            expect(page.locator("#serving .knobs")).to_have_text("defaults")
+            expect(page.locator("#figures")).to_contain_text("stock serves")
+            expect(page.locator("#gains svg")).to_contain_text(re.compile("▲.*▼"))
+
+            for path in (
+                "/",
+                "/workers",
+                *(f"/endpoints/chat{tab}" for tab in ("", "/runs", "/history", "/traffic")),
+            ):
+                page.goto(path)
+                assert MARKUP in page.inner_text("main") and not page.locator("img").count()
+                assert barriers(page) == [], path
+            page.get_by_role("button", name="Sign out").click()
+            expect(page.locator("h1")).to_have_text("Sign in")
+
+            page.goto(report.as_uri())
+            expect(page.locator(".chart svg")).to_have_count(2)
+            assert MARKUP in page.inner_text("main") and not page.locator("img").count()
+            assert faults == []
