@@ -33,7 +33,8 @@ def _knobs() -> Iterator[str]:
     yield "# Knobs"
     yield (
         f"{_GENERATED} Defaults are bold; where none is, the engine works it out.\n"
-        "A run tries only what its model, device and build allow. [`--space`](engines.md#the-knobs) changes that."
+        "A run tries only what its model, device and build allow. "
+        "[`--space`](engines.md#the-knobs) changes that."
     )
     for name, engine in ENGINES.items():
         yield f"## {name}"

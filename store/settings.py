@@ -24,9 +24,9 @@ class Settings(BaseSettings):
     )
 
     home: Path = Field(default_factory=lambda: user_data_path("trimtab"))
-    """The database, logs and this machine's name in a fleet. By default as `~/.local/share/trimtab`."""
+    """The database, logs and this machine's name in a fleet. By default `~/.local/share/trimtab`."""
     cache: Path = Field(default_factory=lambda: user_cache_path("trimtab"))
-    """Engines and models; homes may share it. By default as `~/.cache/trimtab`."""
+    """Engines and models; homes may share it. By default `~/.cache/trimtab`."""
     url: str | None = None
     """The service that commands talk to."""
     database_url: SecretStr | None = None

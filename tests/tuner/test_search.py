@@ -3,6 +3,7 @@ import random
 import pytest
 
 from profiler.demand import Copying
+from profiler.slo import Slo
 from search_space.candidate import Candidate
 from search_space.engines import get_engine
 from tests.support.models import DENSE, target_for
@@ -47,7 +48,8 @@ def test_proposals_are_new_valid_and_leave_held_knobs_alone(seed):
 
 
 def test_the_first_trial_makes_all_promising_changes_at_once_and_follows_the_text():
-    editing = DEMAND.model_copy(update={"copying": Copying(chance=0.8, accuracy=0.9)})
+    fresh = DEMAND.model_copy(update={"slo": Slo.parse({"itl_p99": "1s"})})
+    editing = fresh.model_copy(update={"copying": Copying(chance=0.8, accuracy=0.9)})
     knobs = first_trial(demand=editing, for_latency=True, held=())
     assert {"weights": "Q8_0", "flash_attention": "off"}.items() <= knobs.items()
     lookups = [
@@ -57,7 +59,7 @@ def test_the_first_trial_makes_all_promising_changes_at_once_and_follows_the_tex
             in_flight=1.0,
             targets=(TARGET.model_copy(update={"draft": None}),),
         )
-        for demand in (DEMAND, editing)
+        for demand in (fresh, editing)
     ]
     assert [own.get("speculation") for own in lookups] == [None, "ngram-simple"]
 

@@ -22,7 +22,7 @@ Value = KnobValue | None
 _UNKNOWN_CHANGE, _UNKNOWN_STEP, _PREDICTED_CHANGE = -0.04, -0.015, -0.01
 _FIRST_MOVE, _LATER_MOVES = 0.05, 0.75
 _DEVIATION = {"open": 0.10, "size": 0.03, "other": 0.04, "idle": 0.015}
-"""How far a value may differ from what is expected of it. Rival kernels and first moves are wide open."""
+"""How far a value may differ from what is expected of it. Kernels, parallelism and first moves are open."""
 _DIAGNOSED = 1.6
 _BUILD_DEVIATION = 0.7
 _ALONE_BELOW = 1.5
@@ -118,7 +118,7 @@ class Region:
         is_ordered, is_predicted = are_numbers([v for v in values if v is not None]), name in self._sized
         places = np.arange(len(values))
         means = np.full(len(values), _PREDICTED_CHANGE if is_predicted else _UNKNOWN_CHANGE)
-        if is_ordered and not is_predicted:
+        if is_ordered and not is_predicted and knob.kind != "parallelism":
             # A value that the engine works out lies somewhere in the middle.
             usual = len(values) / 2 if knob.default is None else values.index(knob.default)
             means = _UNKNOWN_STEP * np.maximum(1, abs(places - usual))
@@ -131,7 +131,7 @@ class Region:
         likeness = np.exp(-abs(places[:, None] - places) / 2) if is_ordered else np.eye(len(values))
         if None in values:
             likeness[0, 1:] = likeness[1:, 0] = 0
-        is_rivalry = knob.kind in ("kernel", "parallelism") and isinstance(values[-1], str)
+        is_rivalry = knob.kind == "parallelism" or (knob.kind == "kernel" and isinstance(values[-1], str))
         is_open = is_predicted or is_rivalry or any(name == next(iter(move)) for move in unpredicted[:3])
         nature = "open" if is_open else "size" if is_ordered else "other"
         if self.landscape.is_alone and (knob.kind == "batching" or (knob.kind == "cache" and is_predicted)):
