@@ -2,12 +2,13 @@
 
 import argparse
 import asyncio
+import gc
 import json
 import math
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -34,14 +35,21 @@ def _rounded(value: Any) -> Any:
 
 
 def measure(seed: int, seeds: int, level_runs: int, horizon: float) -> dict[str, Any]:
-    with ProcessPoolExecutor() as pool:
+    with ProcessPoolExecutor(initializer=gc.disable) as pool:  # Nearly all that a task makes stays in use.
+        ours = {pool.submit(_run, contests.our_time, own, seed, seeds): own for own in WORKLOADS}
         retuning = pool.submit(_run, contests.retune, seed, seeds)
-        timing = {own: pool.submit(_run, contests.compare, own, seed, seeds, horizon) for own in WORKLOADS}
+        timing = {}
+        for found in as_completed(ours):
+            horizon_s = horizon * found.result().median.as_launched
+            timing[ours[found]] = {"Trimtab": found} | {
+                method: pool.submit(_run, contests.other_time, method, ours[found], seed, seeds, horizon_s)
+                for method in reversed(METHODS)  # The slowest first.
+            }
         promoting = [
             pool.submit(_run, contests.false_promotions, t, seed, level_runs // 2) for t in contests.TABLES
         ]
         checks = {table: pool.submit(check, table) for table in contests.TABLES}
-    times = {workload: own.result() for workload, own in timing.items()}
+    times = {own: {method: found.result() for method, found in timing[own].items()} for own in WORKLOADS}
 
     def ratios(clock: str) -> dict[str, float]:
         return {
@@ -81,7 +89,7 @@ if __name__ == "__main__":
         "--level-runs", type=int, default=1000, help="runs in which nothing beats the incumbent"
     )
     parser.add_argument(
-        "--horizon", type=float, default=4, help="the others stop at this multiple of our time"
+        "--horizon", type=float, default=3.2, help="in the simulator, the others stop at so many times ours"
     )
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

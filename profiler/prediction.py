@@ -6,12 +6,13 @@ model. Prompts and answers share the device's time.
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from profiler.demand import LOOKUP_MATCH, Demand
-from profiler.traffic.profile import hit_ratio
+from profiler.traffic.profile import hit_ratios
 from search_space.engines.base import Target
 from search_space.kernels.roofline import Roofline
 from search_space.traits import Traits
@@ -26,6 +27,8 @@ _UNPACKING = 0.85
 _DRAFT_ACCURACY = {"model": 0.6, "head": 0.7}
 _HEAD_SIZE = 0.05
 _WAITS_IN_THE_TAIL = 1.5
+_COPY_MEMORY = 6
+"""Fitted to the accepted shares of drafts of 4, 12 and 48 tokens in code editing."""
 _USUAL_SLO = 8
 
 
@@ -51,8 +54,8 @@ class Predictor:
         batches = np.geomspace(0.25, max(1.0, min(traits.sequences, room)), 24)
         token_s = self._token_s(traits, np.maximum(batches, 1))
         # What running requests have computed for themselves is no cache for anyone else.
-        own = demand.prompt_tokens * (1 - hit_ratio(demand.hit_curve, math.inf)) + demand.output_tokens
-        prefill_s = np.array([self._prefill_s(traits, batch * copies * own) for batch in batches])
+        own = demand.prompt_tokens * (1 - hit_ratios(demand.hit_curve, math.inf)) + demand.output_tokens
+        prefill_s = self._prefills_s(traits, batches * copies * own)
         rate = batches / (demand.output_tokens * token_s + batches * prefill_s)
         free = 1 - rate * prefill_s
         first_s = prefill_s * (1 + _WAITS_IN_THE_TAIL * (1 - free) / free) + token_s
@@ -80,10 +83,13 @@ class Predictor:
     def _copies(self, traits: Traits) -> float:
         return max(1.0, self.target.device.count / (traits.tensor_parallel * traits.pipeline_parallel))
 
-    def _prefill_s(self, traits: Traits, held_tokens: float = 0) -> float:
-        cached = max(0.0, traits.cached_tokens - held_tokens)
-        computed = self.demand.prompt_tokens * (1 - hit_ratio(self.demand.hit_curve, cached))
-        return max(1.0, computed) * self._row_s(traits) / traits.pipeline_parallel
+    def _prefill_s(self, traits: Traits) -> float:
+        return float(self._prefills_s(traits, np.zeros(1))[0])
+
+    def _prefills_s(self, traits: Traits, held_tokens: Floats) -> Floats:
+        cached = np.maximum(0.0, traits.cached_tokens - held_tokens)
+        computed = self.demand.prompt_tokens * (1 - hit_ratios(self.demand.hit_curve, cached))
+        return np.maximum(1.0, computed) * self._row_s(traits) / traits.pipeline_parallel
 
     def _token_s(self, traits: Traits, batches: Floats) -> Floats:
         steps, rows = self._drafting(traits)
@@ -107,7 +113,7 @@ class Predictor:
             copying, longer = self.demand.copying, traits.lookup_match / LOOKUP_MATCH
             chance = min(1.0, copying.chance * copying.accuracy ** (traits.lookup_match - LOOKUP_MATCH))
             accuracy = max(0.0, 1 - (1 - copying.accuracy) / math.sqrt(longer))
-        gained = sum(accuracy**length for length in range(traits.draft_tokens + 1))
+        gained = _tokens_of_a_draft(accuracy, traits.draft_tokens, traits.drafter == "lookup")
         return 1 - chance + chance / gained, 1 - chance + chance * (traits.draft_tokens + 1) / gained
 
     def _reading_s(self, traits: Traits, batches: Floats, rows_each: float) -> Floats:
@@ -139,3 +145,10 @@ class Predictor:
         return Roofline.of(
             self.target.device, traits.weights, traits.weight_bytes / self.target.model.parameters
         )
+
+
+@cache
+def _tokens_of_a_draft(accuracy: float, length: int, is_copied: bool) -> float:
+    """The model's own token, and those that it accepts. A copy that has held so far is likelier to hold on."""
+    held = np.arange(length) * is_copied
+    return 1 + float(np.cumprod((accuracy * _COPY_MEMORY + held) / (_COPY_MEMORY + held)).sum())

@@ -21,8 +21,8 @@ class Space:
         """Every knob's value in effect. One whose condition fails is at its default."""
         values: dict[str, KnobValue | None] = {}
         for knob in self.knobs:
-            wanted = (knob.fixed, chosen.get(knob.name)) if knob.condition(values) else ()
-            values[knob.name] = next((value for value in wanted if value is not None), knob.default)
+            wanted = chosen.get(knob.name) if knob.fixed is None else knob.fixed
+            values[knob.name] = wanted if wanted is not None and knob.condition(values) else knob.default
         return values
 
     def normalize(self, chosen: Values) -> Knobs:

@@ -2,13 +2,14 @@
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 from replayed import ours
 from replayed.bench import Bench
 from replayed.others import METHODS, Plain
 from replayed.recorded import level_world, recorded_world
 from replayed.simulated import EDITING, SCENES, Simulator
-from replayed.timing import Runner, Times, median_time
+from replayed.timing import Runner, Times, lower_bound, median_time
 from replayed.world import World
 from search_space.candidate import Knobs
 from tuner.records import Memory
@@ -18,13 +19,12 @@ from tuner.search.memory import likeness
 TABLES = ("code-editing", "coding-agent")
 _WORLDS = 5
 _OUR_TRIALS, _LEVEL_TRIALS = 90, 3
-_SHORTEST_HORIZON_S, _LONGEST_HORIZON_S = 1800, 20_000
-_FIRST_SEEDS = 10
-"""If none of so many gets there, the median lies past the horizon, but for one chance in a thousand."""
+_LONGEST_HORIZON_S = 20_000
 _MOST_IN_VAIN = 200
 """A method has ended once so many of its proposals in a row were repeats, or could not fit."""
 
 
+@cache
 def worlds_of(workload: str, seed: int) -> list[World]:
     if workload in TABLES:
         return [recorded_world(workload)]
@@ -57,24 +57,23 @@ def other_runner(bench: Bench, method: str) -> Runner:
     return Runner(bench, leaders())
 
 
-async def compare(workload: str, seed: int, count: int, horizon: float) -> dict[str, Times]:
-    """The others get `horizon` times our median."""
+def _benches(workload: str, seed: int, count: int) -> list[Bench]:
     worlds = worlds_of(workload, seed)
+    return [Bench(worlds[number % len(worlds)], number) for number in seeds_from(seed, count)]
 
-    def benches() -> list[Bench]:
-        return [Bench(worlds[number % len(worlds)], number) for number in seeds_from(seed, count)]
 
-    landscape = ours.landscape_of(benches()[0])
-    found = {"Trimtab": await median_time([our_runner(bench, landscape) for bench in benches()])}
-    horizon_s = min(
-        _LONGEST_HORIZON_S, max(_SHORTEST_HORIZON_S, horizon * found["Trimtab"].median.as_launched)
-    )
-    for method in METHODS:
-        runners = [other_runner(bench, method) for bench in benches()]
-        found[method] = await median_time(runners[:_FIRST_SEEDS], horizon_s)
-        if workload in TABLES or any(runner.arrived for runner in runners):
-            found[method] = await median_time(runners, horizon_s)
-    return found
+async def our_time(workload: str, seed: int, count: int) -> Times:
+    benches = _benches(workload, seed, count)
+    landscape = ours.landscape_of(benches[0])
+    return await median_time([our_runner(bench, landscape) for bench in benches])
+
+
+async def other_time(method: str, workload: str, seed: int, count: int, horizon_s: float) -> Times:
+    runners = [other_runner(bench, method) for bench in _benches(workload, seed, count)]
+    if workload in TABLES:
+        return await median_time(runners, _LONGEST_HORIZON_S)
+    horizon_s = min(horizon_s, _LONGEST_HORIZON_S)
+    return await lower_bound(runners, horizon_s) or await median_time(runners, horizon_s)
 
 
 async def retune(seed: int, count: int) -> dict[str, Times]:

@@ -55,3 +55,17 @@ async def median_time(runners: Sequence[Runner], horizon_s: float = math.inf) ->
             return Times(Clock(*map(statistics.median, clocks)), len(runners), is_lower_bound=bool(behind))
         for runner in going:
             await runner.step()
+
+
+async def lower_bound(runners: Sequence[Runner], horizon_s: float) -> Times | None:
+    """Once most seeds have passed the horizon in vain, the median has too, and the rest need not run."""
+    late: list[Clock] = []
+    for runner in runners:
+        while not runner.arrived and runner.clock.as_launched < horizon_s:
+            await runner.step()
+        if runner.clock.as_launched >= horizon_s:
+            late.append(runner.clock)
+        if len(late) > len(runners) / 2:
+            earliest = map(min, zip(*map(astuple, late), strict=True))
+            return Times(Clock(*earliest), len(runners), is_lower_bound=True)
+    return None

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel
 
 from profiler.traffic.arrivals import Arrivals, describe_arrivals
@@ -81,12 +82,12 @@ class Profile(BaseModel):
 
     def hit_ratio_at(self, kv_tokens: float) -> float | None:
         """The share of input tokens that an LRU prefix cache of this size would hold."""
-        return hit_ratio(self.hit_curve, kv_tokens) if self.hit_curve else None
+        return float(hit_ratios(self.hit_curve, kv_tokens)) if self.hit_curve else None
 
 
-def hit_ratio(curve: Sequence[CurvePoint], kv_tokens: float) -> float:
+def hit_ratios(curve: Sequence[CurvePoint], kv_tokens: ArrayLike) -> NDArray[np.float64]:
     sizes, ratios = [0, *(point.kv_tokens for point in curve)], [0.0, *(point.hit_ratio for point in curve)]
-    return float(np.interp(kv_tokens, sizes, ratios))
+    return np.interp(np.asarray(kv_tokens), sizes, ratios)
 
 
 def profile_traffic(traffic: Traffic) -> Profile:

@@ -51,7 +51,7 @@ class Region:
     landscape: "Landscape"
     target: Target
     stock: Candidate
-    _spots: dict[frozenset[tuple[str, KnobValue]], Spot] = field(default_factory=dict)
+    _spots: dict[frozenset[tuple[str, Value]], Spot] = field(default_factory=dict)
     _speeds: dict[frozenset[tuple[str, KnobValue]], float] = field(default_factory=dict)
     _neighbours: dict[Spot, list[tuple[Values, Spot]]] = field(default_factory=dict)
 
@@ -74,6 +74,8 @@ class Region:
         self.predictor = Predictor(self.target, self.landscape.demand).calibrated(self._stock_traits)
 
     def spot(self, knobs: Values) -> Spot:
+        if known := self._spots.get(frozenset(knobs.items())):
+            return known
         normal = self.space.normalize(knobs)
         if (key := frozenset(normal.items())) not in self._spots:
             places, build = self.landscape.places, self.stock.build
@@ -126,7 +128,12 @@ class Region:
         for move in reversed(self.first_moves):
             if name in move:
                 promise = _FIRST_MOVE * _LATER_MOVES ** unpredicted.index(move) if move in unpredicted else 0
-                means[values.index(move[name])] = 0 if is_predicted else promise / len(move)
+                # Which kernel is faster differs from one machine to the next.
+                is_level = is_predicted or knob.kind == "kernel"
+                means[values.index(move[name])] = 0 if is_level else promise / len(move)
+                if is_predicted and name != next(iter(move)):
+                    # A size that was measured to go with the move counts for more than a near prediction.
+                    means[values.index(move[name])] = _FIRST_MOVE
         means[values.index(knob.default)] = 0
         likeness = np.exp(-abs(places[:, None] - places) / 2) if is_ordered else np.eye(len(values))
         if None in values:

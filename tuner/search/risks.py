@@ -13,7 +13,7 @@ from search_space.knob import Knob
 from tuner.records import Memory, TrialResult, Tried
 from tuner.search.landscape import Landscape, Spot, Value
 
-_LOSSY = (0.15, 0.65, 0.8)
+_LOSSY = (0.1, 0.7, 0.85)
 """For the mildest format after stock's, the next, and all harsher ones."""
 _CRASH, _KERNEL_CRASH, _HARMLESS, _BURSTY = 0.01, 0.05, 0.003, 0.4
 
