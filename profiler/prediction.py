@@ -149,6 +149,6 @@ class Predictor:
 
 @cache
 def _tokens_of_a_draft(accuracy: float, length: int, is_copied: bool) -> float:
-    """The model's own token, and those that it accepts. A copy that has held so far is likelier to hold on."""
+    """The model's own token, and those that it accepts. A copy that has held is likelier to hold on."""
     held = np.arange(length) * is_copied
     return 1 + float(np.cumprod((accuracy * _COPY_MEMORY + held) / (_COPY_MEMORY + held)).sum())

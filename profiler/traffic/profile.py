@@ -87,7 +87,7 @@ class Profile(BaseModel):
 
 def hit_ratios(curve: Sequence[CurvePoint], kv_tokens: ArrayLike) -> NDArray[np.float64]:
     sizes, ratios = [0, *(point.kv_tokens for point in curve)], [0.0, *(point.hit_ratio for point in curve)]
-    return np.interp(np.asarray(kv_tokens), sizes, ratios)
+    return np.asarray(np.interp(np.asarray(kv_tokens), sizes, ratios))
 
 
 def profile_traffic(traffic: Traffic) -> Profile:

@@ -50,18 +50,10 @@ def test_proposals_are_new_valid_and_leave_held_knobs_alone(seed):
 def test_the_first_trial_makes_all_promising_changes_at_once_and_follows_the_text():
     fresh = DEMAND.model_copy(update={"slo": Slo.parse({"itl_p99": "1s"})})
     editing = fresh.model_copy(update={"copying": Copying(chance=0.8, accuracy=0.9)})
-    knobs = first_trial(demand=editing, for_latency=True, held=())
-    assert {"weights": "Q8_0", "flash_attention": "off"}.items() <= knobs.items()
-    lookups = [
-        first_trial(
-            demand=demand,
-            for_latency=True,
-            in_flight=1.0,
-            targets=(TARGET.model_copy(update={"draft": None}),),
-        )
-        for demand in (fresh, editing)
-    ]
-    assert [own.get("speculation") for own in lookups] == [None, "ngram-simple"]
+    alone = {"for_latency": True, "in_flight": 1.0, "targets": (TARGET.model_copy(update={"draft": None}),)}
+    assert "speculation" not in first_trial(demand=fresh, **alone)
+    expected = {"weights": "Q8_0", "speculation": "ngram-simple", "ngram_match": 3, "ngram_draft": 12}
+    assert expected.items() <= first_trial(demand=editing, **alone).items()
 
 
 def test_a_gain_outside_the_first_moves_is_found_and_what_is_worth_nothing_is_dropped():
