@@ -127,13 +127,7 @@ class Region:
         unpredicted = [move for move in self.first_moves if next(iter(move)) not in self._sized]
         for move in reversed(self.first_moves):
             if name in move:
-                promise = _FIRST_MOVE * _LATER_MOVES ** unpredicted.index(move) if move in unpredicted else 0
-                # Which kernel is faster differs from one machine to the next.
-                is_level = is_predicted or knob.kind == "kernel"
-                means[values.index(move[name])] = 0 if is_level else promise / len(move)
-                if is_predicted and name != next(iter(move)):
-                    # A size that was measured to go with the move counts for more than a near prediction.
-                    means[values.index(move[name])] = _FIRST_MOVE
+                means[values.index(move[name])] = self._promise(name, move, unpredicted)
         means[values.index(knob.default)] = 0
         likeness = np.exp(-abs(places[:, None] - places) / 2) if is_ordered else np.eye(len(values))
         if None in values:
@@ -145,6 +139,16 @@ class Region:
             nature = "idle"
         deviation = _DEVIATION[nature] * (_DIAGNOSED if name in remedies else 1)
         return means, deviation**2 / 2 * likeness
+
+    def _promise(self, name: str, move: Knobs, unpredicted: list[Knobs]) -> float:
+        """What this knob's part in a first move should add to the prediction."""
+        first, *others = move
+        if name in self._sized:
+            # The move's own sizes are favoured over others, but the move as a whole is only as predicted.
+            return -_FIRST_MOVE * len(self._sized.intersection(others)) if name == first else _FIRST_MOVE
+        if move not in unpredicted or self.space[name].kind == "kernel":
+            return 0  # Which kernel is faster differs from one machine to the next.
+        return _FIRST_MOVE * _LATER_MOVES ** unpredicted.index(move) / len(move)
 
     def _searched_part(self, move: Knobs) -> Knobs:
         """A move stands or falls with its first knob; the others only go well with it."""
