@@ -21,7 +21,7 @@ fleet: $(INSTALLED)
 
 # The real engine has the cores to itself: its threads spin while they wait for each other.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/e2e
+	$(BIN)/pytest --numprocesses 2 --dist load --maxschedchunk 1 --ignore tests/e2e
 	$(BIN)/pytest tests/e2e
 
 # Real vLLM and SGLang on the CPU: about 9 GB and 40 minutes.

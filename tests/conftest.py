@@ -19,6 +19,11 @@ CACHE = Settings().cache
 _numbers = itertools.count()
 
 
+def pytest_collection_modifyitems(items):
+    """The long tests go first, or one process would still be at them when the other has nothing left."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
 @pytest.fixture(scope="session")
 def servers(tmp_path_factory):
     """Real PostgreSQL and Redis, for all tests that do not kill them."""
