@@ -27,7 +27,7 @@ SPEC |= {"space": {"weights": {"exclude": "all"}}}
 # A step that verifies a draft takes longer. Unless the SLO covers that gap, its growth blocks a promotion.
 SPEC |= {"slo": {"itl_p99": "8x"}}
 # The defaults are a day, hours and minutes.
-HASTE = {"budget": "5m", "retune_budget": "12m", "max_trials": 2, "pairs": 4, "window": "10s"}
+HASTE = {"budget": "5m", "retune_budget": "14m", "max_trials": 2, "pairs": 5, "window": "10s"}
 HASTE |= {"drift_window": "350s", "cool_down": 0, "canary": "27s"}
 BURST, BURST_EVERY_S = 8, 50
 PAUSE_S, BETWEEN_PAUSES = 150, 2

@@ -76,8 +76,8 @@ def gain_over(rounds: Sequence[Round], arm: Arm, of: Arm = "finalist") -> Gain |
     after = [speed for r in rounds if (speed := r.readings[of].speed)]
     if not speeds or len(after) < len(rounds) or not all(reading.settled for reading in readings):
         return None
-    # A launch that missed the SLO is credited with the arm's best, so that bad luck makes no gain.
-    before = [reading.speed or max(speeds) for reading in readings]
+    # A launch without a figure is credited with the arm's best, so that bad luck makes no gain.
+    before = [reading.speed or reading.speed_despite_slo or max(speeds) for reading in readings]
     return paired_gain(before, after)
 
 

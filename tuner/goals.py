@@ -183,8 +183,8 @@ class Latency(Goal):
         like: Reading | None = None,
     ) -> Reading:
         request_s = first.latencies["e2e"].mean()
-        met = first.pressure(self.protocol.slo) <= 1
-        return Reading(samples=[first], speed=1 / request_s if request_s and met else None)
+        speed, met = 1 / request_s if request_s else None, first.pressure(self.protocol.slo) <= 1
+        return Reading(samples=[first], speed=speed if met else None, speed_despite_slo=speed)
 
     def merit(self, sample: Sample) -> float:
         times = sample.latencies["e2e"]

@@ -88,6 +88,8 @@ class Reading(Record):
     load: float | None = None
     settled: bool = True
     """If not, the SLO's edge was not found, and the true speed may be higher."""
+    speed_despite_slo: float | None = None
+    """A request's time is known even where the SLO was missed. A capacity is not."""
 
 
 class Schedule(Record):

@@ -1,3 +1,4 @@
+import asyncio
 import math
 import random
 
@@ -6,9 +7,10 @@ from scipy import stats
 
 from profiler.slo import Slo
 from tests.support.builders import make_sample
-from tuner.decision import decide
+from tuner.decision import decide, gain_over
 from tuner.gain import paired_gain
-from tuner.records import Confirmation, Reading, Round
+from tuner.goals import Latency
+from tuner.records import Confirmation, Protocol, Reading, Round
 from tuner.report import GateResult
 from tuner.spec import TuneSpec
 
@@ -90,6 +92,23 @@ def test_meeting_the_slo_is_the_win_where_the_incumbent_never_does():
 
 def test_an_unlucky_launch_of_the_incumbent_makes_no_gain():
     assert verdict([10, None, None, None, 10], [10] * 5).outcome == "kept"
+
+
+def test_a_slow_incumbent_is_compared_on_its_own_sessions_though_it_missed_the_slo():
+    goal = Latency(None, Protocol(slo=SLO, unloaded_s=1, drain_s=1, recorded_load=None))
+
+    def reading(seconds, ttft=0.5):
+        sample = make_sample(requests=20, ttft=ttft, e2e=seconds)
+        return asyncio.run(goal.complete(None, sample, 1))
+
+    before = [reading(4), reading(16, ttft=2), reading(8)]
+    rounds = [
+        Round(readings={"incumbent": old, "finalist": reading(seconds)}, window_s=1, duration_s=1)
+        for old, seconds in zip(before, (2, 8, 4), strict=True)
+    ]
+    gain = gain_over(rounds, "incumbent")
+    assert before[1].speed is None
+    assert (gain.low, gain.high) == pytest.approx((2, 2))
 
 
 def test_shorter_answers_are_not_lower_latency():
