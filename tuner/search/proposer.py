@@ -22,7 +22,7 @@ from tuner.search.risks import Risks
 
 _FEWEST_TRIALS, _LEAST_PROMISE = 2, 0.002
 """The expected gain, as a share, below which a launch is not worth its time."""
-_PATIENCE = 10
+_PATIENCE = 25
 """With every so many trials that brought no new leader, twice as much must be expected of the next."""
 _ABLATIONS_SHARE = 1 / 3
 _TPE_EVERY = 4
