@@ -57,15 +57,19 @@ def main() -> float:
         slo = {"ttft_p95": "1s", "tpot_p95": "100ms"}
         fleet.report(fleet.submit("chat", fleet.upload(questions()), max_trials=1, slo=slo, retune=False))
         add_a_year(fleet)
-        times = []
+        times: dict[str, list[float]] = {"in a browser that has just started": [], "from the overview": []}
         for _ in range(LOADS):
-            with browsing(f"http://127.0.0.1:{fleet.port}") as (page, faults):
-                page.goto("/endpoints/chat")
-                drawn_ms, charts = page.evaluate(_DRAWN)
-                assert (charts, faults) == (3, [])
-                times.append(drawn_ms / 1000)
-    print(f"From navigation to paint, each in a new browser: {', '.join(f'{own:.2f}' for own in times)} s")
-    return statistics.median(times)
+            for arrival, own in times.items():
+                with browsing(f"http://127.0.0.1:{fleet.port}") as (page, faults):
+                    if arrival == "from the overview":
+                        page.goto("/")
+                    page.goto("/endpoints/chat")
+                    drawn_ms, charts = page.evaluate(_DRAWN)
+                    assert (charts, faults) == (3, [])
+                    own.append(drawn_ms / 1000)
+    for arrival, own in times.items():
+        print(f"From navigation to paint, {arrival}: {', '.join(f'{seconds:.2f}' for seconds in own)} s")
+    return max(map(statistics.median, times.values()))
 
 
 if __name__ == "__main__":

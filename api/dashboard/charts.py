@@ -70,7 +70,7 @@ def traffic(profiles: Mapping[str, Profile]) -> Iterator[Row]:
             label: next(filter(None, (getattr(own, name) for name in names)), None)
             for label, own in profiles.items()
         }
-        lines = {label: _cumulative(own) for label, own in shown.items() if own}
+        lines = {label: _cumulative(own) if own else [] for label, own in shown.items()}
         yield from _chart(title, lines, x=unit, y="share at or below", isLog=True, isShare=True)
     rates = {label: _rates(own) for label, own in profiles.items()}
     yield from _chart("Requests over the recording", rates, x="minutes", y="requests a second")

@@ -9,12 +9,14 @@ from sqlalchemy.orm import Session
 from deployer.routes import Outcome
 from profiler.slo import Slo
 from tuner.live import harm
-from tuner.live.records import MOST_REQUESTS, outcomes
+from tuner.live.records import outcomes
 from tuner.report import View
 from tuner.rollout import current_deployment, slo_of
 
 _WINDOW_S = 86400
 _MOST_STEPS = 48
+_MOST_REQUESTS = 5000
+"""Enough for a p99 in every step. An open page reads them again every few seconds."""
 _WITHOUT_AN_SLO = (("ttft", 50.0), ("tpot", 50.0))
 
 
@@ -52,7 +54,7 @@ class Attainment(View):
         return min(judged, key=lambda own: (own.met_share or 0) - own.percentile / 100, default=None)
 
 
-def attainment(session: Session, endpoint: str, most: int = MOST_REQUESTS) -> Attainment:
+def attainment(session: Session, endpoint: str, most: int = _MOST_REQUESTS) -> Attainment:
     seen = sorted(outcomes(session, endpoint, time.time() - _WINDOW_S, most=most), key=lambda own: own.at)
     live = current_deployment(session, endpoint)
     latencies = [

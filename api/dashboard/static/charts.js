@@ -1,6 +1,8 @@
 // One function for each kind of chart. Each turns the data from charts.py into options for Observable Plot.
 "use strict";
 
+const MOMENT = new Intl.DateTimeFormat([], { dateStyle: "medium", timeStyle: "short" });
+
 const CHARTS = (() => {
   const [BLUE, ORANGE, TEAL, RED] = ["blue", "orange", "teal", "red"].map((name) => `var(--${name})`);
   const MARKS = {
@@ -10,7 +12,7 @@ const CHARTS = (() => {
     drifted: ["◆", ORANGE],
   };
   const date = (row) => new Date(row.at * 1000);
-  const when = (row) => date(row).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  const when = (row) => MOMENT.format(date(row));
   const times = (ratio) => `${+ratio.toFixed(2)}×`;
   const seconds = (value) => (value < 1 && value ? `${+(value * 1000).toPrecision(3)} ms` : `${+value.toPrecision(3)} s`);
   const tip = (rows, options) => Plot.tip(rows, Plot.pointer({ lineWidth: 32, ...options }));
@@ -111,7 +113,7 @@ const CHARTS = (() => {
       const place = { x: "x", y: "y" };
       const style = (label) => (label === labels.at(-1) ? { stroke: BLUE } : { stroke: ORANGE, strokeDasharray: "5 3" });
       return {
-        x: { label: x, ticks: 5, nice: !isLog, ...(isLog && { type: "log", base: 2, tickFormat: ",.3~r" }) },
+        x: { label: x, ticks: 5, nice: !isLog, ...(isLog && { type: "log", base: 2, tickFormat: (value) => d3.format(",.6~r")(value) }) },
         y: { label: y, zero: true, nice: true, tickFormat: height, ...(isShare && { domain: [0, 1] }) },
         marks: [
           labels.map((label) => {

@@ -18,7 +18,7 @@ function sortTable(table) {
 
 function enliven(part) {
   for (const time of part.querySelectorAll("time")) {
-    time.textContent = new Date(time.dateTime).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+    time.textContent = MOMENT.format(new Date(time.dateTime));
   }
   part.querySelectorAll("table[id]").forEach(sortTable);
   for (const holder of part.querySelectorAll("[data-chart]")) {
