@@ -87,7 +87,9 @@ def run_service(
     with ExitStack() as stack:
         token = stack.enter_context(home.occupied())
         listener = stack.enter_context(listen(host, port, or_any=or_any_port))
-        port = listener.getsockname()[1]
+        asked, port = port, listener.getsockname()[1]
+        if or_any_port and port != asked:
+            gateway_port = 0  # Whoever holds the API's port may be about to start a gateway on the usual one.
         if "gateway" in children:
             with listen(host, gateway_port, or_any=or_any_port) as probe:
                 gateway_port = probe.getsockname()[1]

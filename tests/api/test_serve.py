@@ -12,7 +12,10 @@ import psutil
 import pytest
 
 from api.cli.main import run
+from api.service import running
 from api.service.home import Address, Home
+from api.service.ports import listen
+from deployer.processes.machine import free_port
 from store.settings import Settings
 
 
@@ -64,3 +67,15 @@ def test_an_address_beyond_loopback_needs_keys(
     assert run(["serve", "--host", "192.0.2.1"]) == 2
     assert "TRIMTAB_API_KEY" in capsys.readouterr().err
     assert not settings.home.exists()
+
+
+def test_a_service_that_gives_way_leaves_the_gateways_port_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        running, "python_module", lambda *_: [sys.executable, "-c", "import time; time.sleep(60)"]
+    )
+    with listen("127.0.0.1", 0, or_any=False) as other:
+        ports = {"port": other.getsockname()[1], "gateway_port": free_port()}
+        with running.run_service(
+            Settings(home=tmp_path), **ports, or_any_port=True, children=["gateway"]
+        ) as service:
+            assert httpx.URL(service.gateway_url).port != ports["gateway_port"]

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from store.settings import Settings
+from tests.e2e.fetch import quantized_model
 from tests.support.homes import OwnHome, streamed_reply
 
 pytestmark = [pytest.mark.real_engine, pytest.mark.timeout(900)]
@@ -35,7 +36,7 @@ def test_a_real_model_is_tuned_and_served(tmp_path):
             "--context",
             2048,
         )
-        model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        model = quantized_model()
         report = home.result(home.start("tune", model, "--traffic", traffic, *options, "--serve", "--json"))
 
         assert report["outcome"] in ("kept", "inconclusive"), home.stderr
