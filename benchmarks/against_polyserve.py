@@ -1,6 +1,6 @@
 """AIPerf on stock and on two tuners' winners, for one stream of code editing. Each gets fresh launches.
 
-Tune with each tool first, on this machine's build of llama-server. docs/benchmarks.md has those commands.
+Tune with each tool first, on this machine's build of llama-server, with the prompts of --write-prompts.
 """
 
 import argparse
