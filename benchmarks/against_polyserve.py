@@ -19,6 +19,7 @@ from api.cli.demo import MODEL
 from profiler.traffic.synthetic.presets import PRESETS
 from search_space.candidate import Candidate
 from search_space.engines import get_engine
+from tuner.gain import paired_gain
 from tuner.gates import fidelity
 from tuner.gates.prompts import gate_prompts
 from tuner.rig import Stand
@@ -46,8 +47,10 @@ def candidate_of(text: str) -> Candidate:
 
 
 async def aiperf(program: Path, folder: Path, stand: Stand) -> float:
+    # Without a rate AIPerf spins while a request runs, and takes a core from the engine. With one it polls.
     options = f"""profile --model {stand.client.model} --tokenizer {MODEL} --url {stand.client.url}
         --endpoint-type chat --streaming --concurrency 1 --request-count {REQUESTS} --ui-type none
+        --request-rate 100 --arrival-pattern constant
         --custom-dataset-type single_turn --dataset-sampling-strategy sequential --use-server-token-count
         --use-legacy-max-tokens --extra-inputs temperature:0 --no-gpu-telemetry --no-server-metrics"""
     command = [program, *options.split(), "--input-file", folder / "prompts.jsonl", "--artifact-dir", folder]
@@ -72,6 +75,11 @@ async def main(program: Path, winners: dict[str, Candidate], rounds: int) -> Non
                     (await rig.run(arm, arms[arm], script, partial(aiperf, program, Path(name)))).value
                 )
                 print(f"{arm}: {speeds[arm][-1]:.1f} tokens/s", flush=True)
+        for arm, own_speeds in speeds.items():
+            print(f"{arm}: {statistics.geometric_mean(own_speeds):.1f} tokens/s over {rounds} launches")
+        for after, before in [*((arm, "stock") for arm in winners), tuple(winners)]:
+            gain = paired_gain(speeds[before], speeds[after])
+            print(f"{after}: {gain.estimate:.2f} times {before} ({gain.low:.2f} to {gain.high:.2f})")
         asked = await rig.run(
             "stock", candidate(), script, lambda s: fidelity.ask(s.client, gate_prompts(script, 0))
         )
@@ -79,11 +87,7 @@ async def main(program: Path, winners: dict[str, Candidate], rounds: int) -> Non
             gate = await rig.run(
                 arm, own, script, lambda s: fidelity.check(s.client, asked.value, limits, whole=True)
             )
-            gain = statistics.geometric_mean(speeds[arm]) / statistics.geometric_mean(speeds["stock"])
-            print(
-                f"{arm}: {gain:.2f} times stock; fidelity {gate.value.verdict}, {gate.value.summary}",
-                flush=True,
-            )
+            print(f"{arm}: fidelity {gate.value.verdict}, {gate.value.summary}", flush=True)
 
 
 if __name__ == "__main__":
@@ -92,7 +96,7 @@ if __name__ == "__main__":
     parser.add_argument("--aiperf", type=Path, default="aiperf", help="from an environment of its own")
     for tool in ("trimtab", "polyserve"):
         parser.add_argument(f"--{tool}", type=candidate_of, metavar="'WEIGHTS FLAGS'", help="its winner")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, choices=range(2, 21), default=6, metavar="2..20")
     options = parser.parse_args()
     if options.write_prompts:
         write_prompts(options.write_prompts)
