@@ -14,9 +14,9 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+from aiperf_profile import profile
 from real_engine import candidate, real_rig, script_of
 
-from api.cli.demo import MODEL
 from tuner.rig import Stand
 
 REQUESTS = 20
@@ -41,28 +41,21 @@ def write_requests(folder: Path) -> None:
         (folder / f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in own))
 
 
-def run_on(core: int, command: list[str | Path]) -> bytes:
-    return subprocess.check_output(["taskset", "--cpu-list", str(core), *command])
+def on_core(core: int, *command: str | Path) -> list[str | Path]:
+    return ["taskset", "--cpu-list", str(core), *command]
 
 
 async def trimtab(folder: Path, core: int, stand: Stand) -> Figures:
-    command: list[str | Path] = [sys.executable, "-P", "-m", "api.cli", "bench", stand.client.url]
+    command = on_core(core, sys.executable, "-P", "-m", "api.cli", "bench", stand.client.url)
     result = json.loads(
-        run_on(core, [*command, "--traffic", folder / "ours.jsonl", "--mode", "single", "--json"])
+        subprocess.check_output([*command, "--traffic", folder / "ours.jsonl", "--mode", "single", "--json"])
     )
     return result["ttft_ms"]["p50"], result["tokens_per_s"]
 
 
 async def aiperf(program: Path, folder: Path, core: int, stand: Stand) -> Figures:
-    options = f"""profile --model {stand.client.model} --tokenizer {MODEL} --url {stand.client.url}
-        --endpoint-type chat --streaming --concurrency 1 --request-count {REQUESTS} --ui-type none
-        --custom-dataset-type single_turn --dataset-sampling-strategy sequential --use-server-token-count
-        --use-legacy-max-tokens --extra-inputs ignore_eos:true --extra-inputs temperature:0
-        --no-gpu-telemetry --no-server-metrics"""
-    run_on(
-        core, [program, *options.split(), "--input-file", folder / "theirs.jsonl", "--artifact-dir", folder]
-    )
-    result = json.loads((folder / "profile_export_aiperf.json").read_text())
+    whole_answers = "--extra-inputs ignore_eos:true"
+    result = profile(on_core(core, program), stand, folder / "theirs.jsonl", REQUESTS, whole_answers)
     return result["time_to_first_token"]["p50"], result["output_token_throughput"]["avg"]
 
 

@@ -8,14 +8,13 @@ import asyncio
 import json
 import shlex
 import statistics
-import subprocess
 import tempfile
 from functools import partial
 from pathlib import Path
 
+from aiperf_profile import profile
 from real_engine import candidate, real_rig, script_of
 
-from api.cli.demo import MODEL
 from profiler.traffic.synthetic.presets import PRESETS
 from search_space.candidate import Candidate
 from search_space.engines import get_engine
@@ -48,14 +47,9 @@ def candidate_of(text: str) -> Candidate:
 
 async def aiperf(program: Path, folder: Path, stand: Stand) -> float:
     # Without a rate AIPerf spins while a request runs, and takes a core from the engine. With one it polls.
-    options = f"""profile --model {stand.client.model} --tokenizer {MODEL} --url {stand.client.url}
-        --endpoint-type chat --streaming --concurrency 1 --request-count {REQUESTS} --ui-type none
-        --request-rate 100 --arrival-pattern constant
-        --custom-dataset-type single_turn --dataset-sampling-strategy sequential --use-server-token-count
-        --use-legacy-max-tokens --extra-inputs temperature:0 --no-gpu-telemetry --no-server-metrics"""
-    command = [program, *options.split(), "--input-file", folder / "prompts.jsonl", "--artifact-dir", folder]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return json.loads((folder / "profile_export_aiperf.json").read_text())["output_token_throughput"]["avg"]
+    polling = "--request-rate 100 --arrival-pattern constant"
+    result = profile([program], stand, folder / "prompts.jsonl", REQUESTS, polling)
+    return result["output_token_throughput"]["avg"]
 
 
 async def main(program: Path, winners: dict[str, Candidate], rounds: int) -> None:
@@ -77,7 +71,7 @@ async def main(program: Path, winners: dict[str, Candidate], rounds: int) -> Non
                 print(f"{arm}: {speeds[arm][-1]:.1f} tokens/s", flush=True)
         for arm, own_speeds in speeds.items():
             print(f"{arm}: {statistics.geometric_mean(own_speeds):.1f} tokens/s over {rounds} launches")
-        for after, before in [*((arm, "stock") for arm in winners), tuple(winners)]:
+        for after, before in [("Trimtab", "stock"), ("polyserve", "stock"), ("Trimtab", "polyserve")]:
             gain = paired_gain(speeds[before], speeds[after])
             print(f"{after}: {gain.estimate:.2f} times {before} ({gain.low:.2f} to {gain.high:.2f})")
         asked = await rig.run(
