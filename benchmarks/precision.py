@@ -40,6 +40,9 @@ class FastClock(Clock):
     def now(self) -> float:
         return self._rate * super().now()
 
+    def skip_to(self, moment: float) -> None:
+        super().skip_to(self.now() + (moment - self.now()) / self._rate)
+
     async def sleep_until(self, moment: float) -> None:
         while (left_s := moment - self.now()) > 0.001:
             await super().sleep_until(self.now() + left_s / self._rate)

@@ -50,8 +50,13 @@ class Pace(BaseModel, frozen=True):
         first, later = (unloaded.latencies[metric].values for metric in ("ttft", "tpot"))
         if not (first and later):
             return None
+        return cls(prompt_token_s=cls.of_prompts(unloaded), output_token_s=statistics.median(later))
+
+    @staticmethod
+    def of_prompts(unloaded: Sample) -> float:
+        """It is known even where every answer is a single token."""
         computed = max(1, unloaded.input_tokens - (unloaded.cached_tokens or 0))
-        return cls(prompt_token_s=sum(first) / computed, output_token_s=statistics.median(later))
+        return sum(unloaded.latencies["ttft"].values) / computed
 
 
 class Demand(BaseModel, frozen=True):

@@ -72,6 +72,7 @@ class _Points:
     pressures: Floats
     throughputs: Floats
     """All three are logarithms."""
+    requests: Floats
     weights: Floats
 
     @classmethod
@@ -81,7 +82,8 @@ class _Points:
         variances = _REPLAY_NOISE**2 + _REQUEST_NOISE**2 / requests + (bend * pressures**2) ** 2
         # A replay in which nothing ended has no logarithm.
         throughputs = [max(sample.throughput, 1 / sample.window_s) for sample in samples]
-        return cls(np.log([s.load or 1 for s in samples]), pressures, np.log(throughputs), 1 / variances)
+        loads = np.log([sample.load or 1 for sample in samples])
+        return cls(loads, pressures, np.log(throughputs), requests, 1 / variances)
 
     def mean(self, values: Floats) -> float:
         return float(np.average(values, weights=self.weights))
@@ -178,6 +180,16 @@ def _loss_to_pace(samples: Sequence[Sample], slo: Slo, slope: Slope) -> Floats:
     return np.array([steepness * math.log(pressure) if pressure else -math.inf for pressure in pressures])
 
 
+def _clear_loads(points: _Points, side: int) -> Floats:
+    """Of the replays far past the edge (1) or far short of it (-1), which no larger replay contradicts."""
+    pressures, loads = side * points.pressures, side * points.loads
+    contradicted = [
+        bool(np.any((pressures < 0) & (loads >= load) & (points.requests > requests)))
+        for load, requests in zip(loads, points.requests, strict=True)
+    ]
+    return points.loads[(pressures > _CLEAR) & ~np.array(contradicted)]
+
+
 def _edge_load(points: _Points, slope: Slope) -> float:
     usual = max(_STEEPNESS, _SATURATED_STEEPNESS * _SATURATED_SLOPE / max(_SATURATED_SLOPE, slope.mean))
     trust, prior_trust = _PRESSURE_NOISE_RATIO**-2, _STEEPNESS_DEVIATION**-2
@@ -186,7 +198,7 @@ def _edge_load(points: _Points, slope: Slope) -> float:
     )
     load = points.mean(points.loads) - points.mean(points.pressures) / max(_LEAST_STEEPNESS, steepness)
     # Where latency rises like a wall, no line fits, but the edge still lies between the clear cases.
-    below, above = points.loads[points.pressures < -_CLEAR], points.loads[points.pressures > _CLEAR]
+    below, above = _clear_loads(points, -1), _clear_loads(points, 1)
     if below.size and above.size and below.max() < above.min() and not below.max() < load < above.min():
         return float(below.max() + above.min()) / 2
     return float(np.clip(load, points.loads.min() - _FURTHEST_STEP, points.loads.max() + _FURTHEST_STEP))

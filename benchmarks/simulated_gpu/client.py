@@ -23,6 +23,8 @@ class SimulatedClient(Client):
     async def stream(self, body: Body, record: Record) -> None:
         prompt, answer = _prompt_tokens(body), self._answer_tokens(body)
         await self._engine.answer(prompt, answer, record.deltas)
+        if self.clock.at(record.deltas[0]) != record.deltas[0]:  # Idle time was skipped.
+            record.deltas = list(map(self.clock.at, record.deltas))
         record.ended, record.input_tokens, record.output_tokens = record.deltas[-1], prompt, answer
 
     async def complete(self, body: Body, session: int | None = None) -> Body:

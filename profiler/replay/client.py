@@ -43,7 +43,7 @@ class Record:
     session: int | None = None
     """Requests with the same number come from one user."""
     cacheable: float = 0.0
-    """The same, or for a first turn the share that it has in common with another session's."""
+    """As `reusable`, or for a first turn the share that it has in common with another session's."""
     deltas: list[float] = field(default_factory=list)
     """When each chunk that carried output arrived."""
     ended: float | None = None

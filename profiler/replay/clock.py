@@ -15,6 +15,7 @@ class Clock:
         """When each ended, when it had begun, and how long the clock had stood before."""
         self._running = asyncio.Event()
         self._running.set()
+        self._alarms: set[asyncio.Future[None]] = set()
 
     def now(self) -> float:
         return (self._paused_at or time.monotonic()) - self._paused_s
@@ -40,10 +41,28 @@ class Clock:
             self._paused_at = None
             self._running.set()
 
+    def skip_to(self, moment: float) -> None:
+        """Jumps ahead, and lets every sleeper look at the time again."""
+        if self._paused_at is not None or (gap_s := moment - self.now()) <= 0:
+            return
+        now = time.monotonic()
+        self._pauses.append((now, now, self._paused_s))
+        self._paused_s -= gap_s
+        for alarm in self._alarms:
+            alarm.set_result(None)
+        self._alarms.clear()
+
     async def sleep_until(self, moment: float) -> None:
         await asyncio.sleep(0)
         while (left_s := moment - self.now()) > 0 or self._paused_at is not None:
             if self._paused_at is None:
-                await asyncio.sleep(left_s)
+                await self._sleep_unless_skipped(left_s)
             else:
                 await self._running.wait()
+
+    async def _sleep_unless_skipped(self, seconds: float) -> None:
+        self._alarms.add(alarm := asyncio.get_running_loop().create_future())
+        try:
+            await asyncio.wait([alarm], timeout=seconds)
+        finally:
+            self._alarms.discard(alarm)

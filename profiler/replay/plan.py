@@ -66,6 +66,8 @@ class Plan:
     """Sessions that start in the window are followed to their end."""
     stretches: int = 1
     """The window is also summarized in this many parts, which show its noise and can be void one by one."""
+    skips_idle_time: bool = False
+    """While no request is in flight, the replay's clock jumps to the next one."""
     sampling_seed: int | None = None
     """Sent with each request that has none, so that two engines which compute alike also answer alike."""
     forced_tokens: int | None = None

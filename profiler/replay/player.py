@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
@@ -54,6 +54,9 @@ class Player:
         self._clock = client.clock
         self._replay = Replay(plan, opened=math.inf)
         self._unended, self._crowd = 0, Crowd(client)
+        self._dues = Counter[float]()
+        """How many requests wait for each moment."""
+        self._in_flight, self._last_stir = 0, math.inf
 
     async def warm(self) -> None:
         """Gives the server the prefixes that sessions joining mid-conversation would have left with it."""
@@ -115,6 +118,22 @@ class Player:
             await self._clock.sleep_until(now + _TICK_S)
             lag_s = max(self._clock.now() - now - _TICK_S, self._client.pool.take_lag_s())
             self._replay.lags.append((now, lag_s))
+            if self._plan.skips_idle_time and not until(self._clock.now()):
+                self._skip_idle_time()
+
+    def _skip_idle_time(self) -> None:
+        """A quiet tick first lets the engine tidy up, and each turn that was let go name its time."""
+        now, replay = self._clock.now(), self._replay
+        if self._in_flight or now < self._last_stir + _TICK_S:
+            return
+        bounds = [bound for bound in (replay.opened, replay.closed) if now < bound < math.inf]
+        self._clock.skip_to(min([*(+self._dues), *bounds], default=now))
+
+    async def _wait_until(self, due: float) -> None:
+        self._dues[due] += 1
+        self._last_stir = self._clock.now()
+        await self._clock.sleep_until(due)
+        self._dues[due] -= 1
 
     async def _load(self, begin: float) -> None:
         if self._plan.streams:
@@ -163,17 +182,19 @@ class Player:
                     ready = max(ready, await ends[other.lane, len(subagents[other.lane].turns) - 1])
             scheduled = index == entry.first and entry.at_s is not None
             due = ready + (turns[index].wait_s if self._plan.waits and not scheduled else 0.0)
-            await self._clock.sleep_until(due)
+            await self._wait_until(due)
             reusable = self._prompter.reusable_share(turns[index - 1], turns[index]) if index else 0.0
             cacheable = reusable if index else self._common_share(visit, turns[0])
             record = Record(due, reusable, session=id(visit), cacheable=cacheable)
             self._replay.records.append(record)
             awaited = due < self._replay.closed
             self._unended += awaited
+            self._in_flight += 1
             await self._crowd.stream(self._body(turns[index], visit.salt), record)
+            self._in_flight -= 1
             self._unended -= awaited
             task.failed |= not record.succeeded
-            ready = self._clock.now()
+            ready = self._last_stir = self._clock.now()
             ends[entry.lane, index].set_result(ready)
 
     def _common_share(self, visit: Visit, turn: Turn) -> float:

@@ -109,3 +109,11 @@ def test_a_measured_slope_carries_a_replay_up_to_a_limit_on_the_time_between_tok
     slo, steep = Slo.parse({"tpot_p95": "50ms"}), Slope(1.1, 0.1)
     edge = fit_edge([large(10, 1000, tpot=0.035)], slo, steep)
     assert edge.tokens_per_s == pytest.approx(1000 * (50 / 35) ** 1.1, rel=0.01)
+
+
+def test_a_small_replay_that_was_swamped_does_not_hold_the_edge_below_larger_ones_that_were_not():
+    slo, slope = Slo.parse({"ttft_p95": "1s"}), Slope(0.4, 0.2)
+    small = [make_sample(1.1, requests=11, ttft=0.45), make_sample(1.7, requests=11, ttft=2.2)]
+    larger = [make_sample(load, requests=40, ttft=ttft) for load, ttft in ((1.8, 0.75), (1.6, 0.6))] * 2
+    assert 1.1 < fit_edge(small, slo, slope).load < 1.7
+    assert fit_edge(small + larger, slo, slope).load > 1.8

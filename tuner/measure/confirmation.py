@@ -12,7 +12,7 @@ from profiler.sample import Sample
 from search_space.candidate import Candidate
 from tuner.measure.decision import FEWEST_PAIRS, ever_met, samples_of
 from tuner.measure.launcher import EngineLauncher, SideBySide
-from tuner.measure.objectives import LatencyObjective, Objective
+from tuner.measure.objectives import Objective
 from tuner.measure.running_engine import RunningEngine
 from tuner.measure.twins import on_twins
 from tuner.schemas.run_state import Arm, Round
@@ -25,7 +25,7 @@ The search's estimates of the edges are rough and flatter the finalist, so at fi
 OPENING_SHARE = 1 / 3
 _CROWDED_OPENING_LOAD = 0.9
 """Of the incumbent's edge. There the pairs are played past the edge, so the opening shows the SLO met."""
-_FEWEST_STRETCHES = 2
+_FEWEST_STRETCHES, _MOST_LENGTHENING = 2, 4.0
 _LEAST_UNSEEN_SHARE = 0.25
 
 Afterwards = Callable[[Arm, RunningEngine], Awaitable[None]]
@@ -72,7 +72,7 @@ class Contest:
             opening_load = _CROWDED_OPENING_LOAD * edge
         is_first = not earlier or (is_crowded and not ever_met(earlier, self.goal.protocol.slo))
         opens = is_first and "finalist" in arms and loads["finalist"] != opening_load
-        afterwards_s = 0.0
+        in_turns, afterwards_s = await self.launcher.can_take_turns(list(arms.values())), 0.0
 
         async def play(arm: Arm, running: RunningEngine) -> _Played:
             opening = None
@@ -80,8 +80,16 @@ class Contest:
                 opening = await self.goal.play(
                     running, opening_load, OPENING_SHARE * window_s, seed - 1, like=known[arm]
                 )
+            # Recorded text may be scarce, and is kept for further pairs.
+            has_room = in_turns and not is_crowded and not running.workload.has_recorded_text
             first = await self.goal.play(
-                running, loads[arm], window_s, seed, _FEWEST_STRETCHES, like=known[arm] or known["incumbent"]
+                running,
+                loads[arm],
+                window_s,
+                seed,
+                _FEWEST_STRETCHES,
+                like=known[arm] or known["incumbent"],
+                longer_by=_lengthening(arm, loads, known) if has_room else 1.0,
             )
             return _Played(
                 opening,
@@ -110,7 +118,7 @@ class Contest:
 
         # Alternating the order cancels what going first is worth, and a machine that warms up or cools down.
         arms = dict(reversed(arms.items())) if len(earlier) % 2 else arms
-        if in_turns := await self.launcher.can_take_turns(list(arms.values())):
+        if in_turns:
             played = await self.launcher.run_together(
                 label, arms, workload, together, may_repeat=self.may_repeat
             )
@@ -157,7 +165,7 @@ class Contest:
         before, after = loads["incumbent"], loads.get("finalist")
         if self.goal.protocol.is_crowded:  # At a wall, a few percent of load decide which side is measured.
             return loads
-        if not (before and after) or isinstance(self.goal, LatencyObjective):
+        if not (before and after and self.goal.seeks_an_edge):
             return loads
         if ratio := self._paired_ratio(earlier):
             after = loads["finalist"] = ratio * before
@@ -184,6 +192,17 @@ class Contest:
         if len(unseen) < max(2 * largest, _LEAST_UNSEEN_SHARE * len(self.workload.sessions)):
             return self.workload
         return replace(self.workload, sessions=unseen)
+
+
+def _lengthening(arm: Arm, loads: Mapping[Arm, float | None], known: Mapping[Arm, Sequence[Sample]]) -> float:
+    """Side by side, idle time is skipped, so an arm that idles plays a longer window in the same time."""
+    load = loads[arm]
+    played = [sample for other in known if loads[other] == load for sample in known[other] if sample.load]
+    busy_s = sum((sample.busy_share or 1.0) * sample.window_s for sample in played)
+    offered = sum((sample.load or 0.0) * sample.window_s for sample in played)
+    if not (load and played):
+        return 1.0
+    return min(_MOST_LENGTHENING, max(1.0, offered / busy_s / load))
 
 
 def _ending_in(arm: Arm, known: Mapping[Arm, Sequence[Sample]]) -> list[Sequence[Sample]]:

@@ -123,7 +123,9 @@ def gain_over(
         deviations = (
             [new - old for old, new in paired] if len(before.deviations) == len(after.deviations) else []
         )
-        pairs.append(Pair(ratio, deviations, played.launch_noise, after.reach - before.reach))
+        are_apart = before.has_own_slope or after.has_own_slope
+        reach = math.hypot(before.reach, after.reach) if are_apart else after.reach - before.reach
+        pairs.append(Pair(ratio, deviations, played.launch_noise, reach))
     return paired_gain(pairs, error_rate)
 
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from profiler.capacity import MOST_WINDOWS, capacity, search_loads
@@ -54,6 +54,8 @@ class Objective(ABC):
 
     figure: ClassVar[str]
     unit: ClassVar[str]
+    seeks_an_edge: ClassVar[bool]
+    """Whether a faster configuration is measured at a higher load."""
     scatter: ClassVar[float]
     """How much one request adds to the deviation of a replay's figure, between two that play the same."""
 
@@ -163,8 +165,12 @@ class Objective(ABC):
         fewest_stretches: int = 1,
         *,
         like: Sequence[Sample] = (),
+        longer_by: float = 1.0,
     ) -> Sample:
-        """`like` are replays that show how many requests such a server has in flight."""
+        """`like` are replays that show how many requests such a server has in flight.
+
+        `longer_by` lengthens the stretches of a loaded window and keeps their number, so they still pair up.
+        """
         protocol = self.protocol
         if load is None:
             requests, whole_tasks = round(self.requests_in(window_s, load)), protocol.slo.has("task")
@@ -174,6 +180,7 @@ class Objective(ABC):
             )
         else:
             window = loaded_window(protocol, load, window_s, fewest_stretches, like)
+            window = replace(window, length_s=longer_by * window.length_s)
             sample = await running.play(lambda planner: planner.steady(load, window, seed))
         return sample.model_copy(update={"asked_load": load, "seed": seed})
 
@@ -185,6 +192,7 @@ class Objective(ABC):
 class ThroughputObjective(Objective):
     figure = "capacity"
     unit = "tokens/s"
+    seeks_an_edge = True
     scatter = 0.35
 
     def first_load(self) -> float:
@@ -284,7 +292,7 @@ class ThroughputObjective(Objective):
         known: Sequence[Sequence[Sample]],
         has_time: Callable[[], bool],
     ) -> list[Sample]:
-        slope = self._slope(known)
+        slope = self._slope(self._like_the_last(known))
 
         def is_enough(samples: Sequence[Sample]) -> bool:
             return not (self._is_far(samples[-1], slope) and has_time())
@@ -293,7 +301,8 @@ class ThroughputObjective(Objective):
 
     def read(self, samples: list[Sample], known: Sequence[Sequence[Sample]]) -> Measurement:
         """The slope comes from earlier replays alone, so that a launch's luck cannot bend it."""
-        slo, slope, last = self.protocol.slo, self._slope(known), samples[-1]
+        alike = self._like_the_last(known)
+        slo, slope, last = self.protocol.slo, self._slope(alike), samples[-1]
         if self._is_far(last, slope) or last.outran_the_client:
             return self._reading(samples)
         edge = fit_edge([last], slo, slope)
@@ -309,6 +318,7 @@ class ThroughputObjective(Objective):
             load=edge.load,
             deviations=[deviation - middle for deviation in deviations],
             reach=slope.deviation * edge.distance,
+            has_own_slope=len(alike) < len(known),
         )
 
     def value(self, speed: float) -> float:
@@ -332,6 +342,18 @@ class ThroughputObjective(Objective):
             # Walls differ mostly by where a replay happened to fall, and that must not pass for a gain.
             return min(walls, key=lambda wall: wall.mean)
         return slope
+
+    def _like_the_last(self, known: Sequence[Sequence[Sample]]) -> list[Sequence[Sample]]:
+        """An arm that idles at its edge has much more to give, so it shares no slope with a saturated one."""
+        if not (known and known[-1]):
+            return list(known)
+        last = self._prior(known[-1])
+
+        def is_alike(samples: Sequence[Sample]) -> bool:
+            other = self._prior(samples)
+            return not samples or abs(other.mean - last.mean) <= math.hypot(other.deviation, last.deviation)
+
+        return list(filter(is_alike, known))
 
     def _prior(self, samples: Sequence[Sample]) -> Slope:
         return with_idle_time(_SLOPES[self._device_kind], samples, self.protocol.slo)
@@ -359,6 +381,7 @@ class CostObjective(ThroughputObjective):
 class LatencyObjective(Objective):
     figure = "model time per task"
     unit = "s"
+    seeks_an_edge = False
     scatter = 0.06
 
     def first_load(self) -> float | None:

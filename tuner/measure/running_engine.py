@@ -226,7 +226,8 @@ class RunningEngine:
             engine_pids=self._engine_pids if self._started.pid else None,
         )
         if self.neighbours:
-            plan = replace(plan, sampling_seed=_SAMPLING_SEED)
+            is_sparse = plan.load is not None and not plan.primers
+            plan = replace(plan, sampling_seed=_SAMPLING_SEED, skips_idle_time=is_sparse)
         replicas = self._target.device.count // (
             self._traits.tensor_parallel * self._traits.pipeline_parallel
         )

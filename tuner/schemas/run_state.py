@@ -165,6 +165,8 @@ class Measurement(StoredModel):
     """How far the log speed of each stretch of its last replay lay from the whole's."""
     reach: float = 0.0
     """How far the log speed would move if the slope that carried it to the edge were a deviation off."""
+    has_own_slope: bool = False
+    """Otherwise the arms were carried by one slope, and an error in it partly cancels."""
 
 
 class Schedule(StoredModel):

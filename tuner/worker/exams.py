@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
+from profiler.demand import Pace
 from profiler.replay.workload import Workload
 from profiler.sample import Sample
 from search_space.engines import get_engine
@@ -52,11 +53,10 @@ class Examiner:
         self, unloaded: Sample, fates: Mapping[str, Fate], reasoning_tokens: float = 0.0
     ) -> tuple[float, float]:
         """For stock's part and for the finalist's."""
-        first_s, token_s = sum(unloaded.latencies["ttft"].values), unloaded.latencies["tpot"].mean() or 1e-3
-        prompt_tokens = max(1, unloaded.input_tokens - (unloaded.cached_tokens or 0))
+        prompt_token_s, token_s = Pace.of_prompts(unloaded), unloaded.latencies["tpot"].mean() or 1e-3
         gain = _BATCHING_GAIN["card" if self.setup.target.device.card else "cpu"]
         return estimate_s(
-            self.exam, EngineSpeed(prompt_tokens / first_s, gain / token_s, token_s, reasoning_tokens), fates
+            self.exam, EngineSpeed(1 / prompt_token_s, gain / token_s, token_s, reasoning_tokens), fates
         )
 
     async def record(self, stock: RunningEngine, limits: Limits) -> Reference:

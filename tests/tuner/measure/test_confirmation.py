@@ -1,12 +1,11 @@
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
 from profiler.slo import Slo
 from tests.support.builders import make_sample, make_target
+from tests.support.side_by_side import SideBySideLauncher
 from tuner.measure.confirmation import Contest
-from tuner.measure.launcher import SideBySide
 from tuner.measure.objectives import ThroughputObjective
 from tuner.schemas.run_state import Protocol
 
@@ -14,25 +13,8 @@ PROTOCOL = Protocol(slo=Slo.parse({"ttft_p90": "1s"}), unloaded_s=1, drain_s=1, 
 GOAL = ThroughputObjective(SimpleNamespace(target=make_target()), PROTOCOL)
 
 
-class EqualEngines:
+class EqualEngines(SideBySideLauncher):
     """Whatever is launched has its edge at a load of 1."""
-
-    noisy, sessions = False, frozenset()
-    workload = SimpleNamespace(has_recorded_text=False)
-
-    async def can_take_turns(self, _):
-        return True
-
-    async def run_together(self, label, candidates, workload, work, **_):
-        return await work(SideBySide(dict.fromkeys(candidates, self)))
-
-    def freeze(self):
-        pass
-
-    thaw = freeze
-
-    def blamed(self, _):
-        return nullcontext()
 
     async def play(self, choose):
         load = choose(SimpleNamespace(steady=lambda load, window, seed: load))
@@ -58,3 +40,27 @@ async def test_a_finalist_that_is_far_ahead_first_plays_the_load_that_its_lead_p
     first, second = await loads_of_two_pairs(lead=1.8)
     assert first == pytest.approx([1, 1.8])
     assert second[0] == second[1]
+
+
+class QuarterSecondRequests(SideBySideLauncher):
+    async def play(self, choose):
+        load, window = choose(SimpleNamespace(steady=lambda load, window, seed: (load, window)))
+        return make_sample(load, ttft=1.0, busy_share=load / 4, window_s=window.length_s)
+
+
+async def test_an_arm_that_idles_plays_a_longer_window_in_the_same_time():
+    searched = {
+        arm: [make_sample(load, ttft=1.0, busy_share=load / 4)]
+        for arm, load in (("incumbent", 1.25), ("finalist", 4))
+    }
+    played = await Contest(
+        QuarterSecondRequests(), GOAL, None, dict.fromkeys(searched), 0, searched
+    ).play_round([], 10)
+    assert [played.readings[arm].samples[0].window_s for arm in searched] == pytest.approx([32, 10])
+
+
+def test_a_saturated_arm_is_not_carried_to_its_edge_by_the_slope_of_one_that_idles():
+    idle, swamped = make_sample(1, ttft=0.9, busy_share=0.2), make_sample(4, ttft=2.5, busy_share=1.0)
+    beside_idle, alone = GOAL.read([swamped], [[idle], [swamped]]), GOAL.read([swamped], [[swamped]])
+    assert beside_idle.has_own_slope and not alone.has_own_slope
+    assert beside_idle.speed == alone.speed > 35

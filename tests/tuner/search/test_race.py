@@ -1,4 +1,3 @@
-from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -7,7 +6,8 @@ import pytest
 from profiler.slo import Slo
 from tests.support.builders import make_sample
 from tests.support.searches import STOCK, TARGET, outlook
-from tuner.measure.launcher import Measured, SideBySide
+from tests.support.side_by_side import SideBySideLauncher
+from tuner.measure.launcher import Measured
 from tuner.measure.objectives import LatencyObjective, ThroughputObjective
 from tuner.reporting.run_summary import trial_view
 from tuner.schemas.report import GateResult
@@ -20,33 +20,16 @@ SETUP = SimpleNamespace(target=TARGET, edits=lambda _: [])
 OTHER = STOCK.with_knobs({"batch_threads": 4})
 
 
-class PlayedBack:
+class PlayedBack(SideBySideLauncher):
     """A rig whose replays give these samples, one after another. Side by side, the leader's comes first."""
 
-    workload = SimpleNamespace(has_recorded_text=False)
-    noisy = False
-
     def __init__(self, samples, in_turns):
-        self.samples, self.in_turns, self.launched = list(samples), in_turns, []
-
-    async def can_take_turns(self, _):
-        return self.in_turns
+        super().__init__()
+        self.samples, self.in_turns = list(samples), in_turns
 
     async def run(self, label, candidate, workload, work, **_):
         self.launched.append(candidate)
         return Measured(await work(self), noisy=False)
-
-    async def run_together(self, label, candidates, workload, work):
-        self.launched += candidates.values()
-        return await work(SideBySide(dict.fromkeys(candidates, self)))
-
-    def freeze(self):
-        pass
-
-    thaw = freeze
-
-    def blamed(self, _):
-        return nullcontext()
 
     async def play(self, _):
         return self.samples.pop(0)

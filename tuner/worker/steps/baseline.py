@@ -293,6 +293,6 @@ def _findings(job: JobContext, found: Baseline) -> Iterator[str]:
     yield (
         f"Candidates are compared {'side by side' if schedule.in_turns else 'in alternating launches'}. "
         f"{format_seconds(search_s)} is left for the search, "
-        f"and {format_seconds(schedule.confirm_s)} is set aside for the confirmation, enough to prove an "
-        f"estimated {provable:.2f} times or more."
+        f"and {format_seconds(schedule.confirm_s)} is set aside for the confirmation. By an estimate, "
+        f"that cannot prove a gain of less than {provable:.2f} times."
     )
