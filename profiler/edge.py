@@ -187,7 +187,7 @@ def _clear_loads(points: _Points, side: int) -> Floats:
         bool(np.any((pressures < 0) & (loads >= load) & (points.requests > requests)))
         for load, requests in zip(loads, points.requests, strict=True)
     ]
-    return points.loads[(pressures > _CLEAR) & ~np.array(contradicted)]
+    return np.extract((pressures > _CLEAR) & ~np.array(contradicted), points.loads)
 
 
 def _edge_load(points: _Points, slope: Slope) -> float:

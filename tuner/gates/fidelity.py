@@ -172,7 +172,7 @@ def _measured(found: Comparison, limits: Limits, *, has_few_tokens: bool) -> tup
         error = math.sqrt(needed * (1 - needed) / max(FEWEST_POSITIONS, found.positions))
         needed -= _FEW_TOKENS_SIGMAS * error
     summary = (
-        f"mean KL {found.mean_kl:.4f} (limit {limits.allowed_kl:.3g}), top-1 agreement {found.agreement:.3f} "
+        f"mean KL {found.mean_kl:.4f} (limit {limits.allowed_kl:.3g}), top-1 agreement {found.agreement:.4f} "
         f"(at least {needed:.3g}), on {found.positions} tokens"
     )
     return found.mean_kl <= limits.allowed_kl and found.agreement >= needed, summary
