@@ -2,10 +2,9 @@
 
 from pydantic import ConfigDict, Field
 
-from deployer.history import AuditEvent, Serving
+from deployer.history import AuditEvent, Serving, SettingChange
 from profiler.traffic.drift import Drift
 from search_space.command import FlagChange
-from tuner.endpoints.setting_changes import SettingChange
 from tuner.fleet.matching import Room
 from tuner.schemas.report import Progress, UpgradeQuestion, View
 from tuner.schemas.spec import Budget, TuneSpec

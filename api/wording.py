@@ -1,6 +1,12 @@
 """Numbers and knobs as they are shown."""
 
+import json
+
+from pydantic import JsonValue
+
 from search_space.candidate import KnobValue
+
+_LONGEST_SETTING = 300
 
 
 def number(value: float | None) -> str:
@@ -26,3 +32,12 @@ def flag_value(value: str | None) -> str:
 
 def words(name: str) -> str:
     return name.replace("_", " ").replace("slo ", "SLO ")
+
+
+def setting_value(value: JsonValue) -> str:
+    if value is None or value == []:
+        return "not set"
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_SETTING else f"{text[:_LONGEST_SETTING]}... (the JSON has all of it)"

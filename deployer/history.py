@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, JsonValue
 from sqlalchemy.orm import Session
 
 from deployer.spec import serving_spec
@@ -18,6 +18,7 @@ Action = Literal[
     "run_started",
     "run_finished",
     "deployed",
+    "approved",
     "promoted",
     "rolled_back",
     "called_off",
@@ -48,6 +49,15 @@ class Serving(BaseModel):
         return f"{self.engine} {describe_edits(self.edits, self.knobs)}"
 
 
+class SettingChange(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    setting: str
+    """A field of the spec, or one entry of it, as in `slo.ttft_p95`."""
+    before: JsonValue
+    after: JsonValue
+
+
 class AuditEvent(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
@@ -63,6 +73,8 @@ class AuditEvent(BaseModel):
     after: Serving | None = None
     changes: list[FlagChange] | None = None
     """From `before` to `after`, in the engine's flags."""
+    settings: list[SettingChange] | None = None
+    """Of a change of the spec."""
 
 
 class EndpointEvent(AuditEvent):

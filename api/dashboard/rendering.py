@@ -50,6 +50,7 @@ TEMPLATES.filters |= {
     "clock": wording.clock,
     "knob": wording.knob_value,
     "flag": wording.flag_value,
+    "setting": wording.setting_value,
     "words": wording.words,
     "load": sizing_words.load_phrase,
     "fleet_rows": sizing_words.fleet_rows,

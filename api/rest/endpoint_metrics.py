@@ -24,7 +24,7 @@ _GAUGES = {
     "attainment_ratio": ("The share of the last day's requests that kept the limit.", _TERM),
     "requests": ("Of the last day.", []),
     "failed_requests": ("Of the last day: refused, failed, broken off or abandoned.", []),
-    "gain_ratio": ("What serves over stock, as last measured.", ["bound"]),
+    "gain_ratio": ("What serves over stock, pooled over its latest runs.", ["bound"]),
 }
 
 _Sample = tuple[str, list[str], float]
@@ -75,9 +75,10 @@ def _attainment(day: Attainment) -> Iterator[_Sample]:
 
 
 def _gain(session: Session, endpoint: str) -> Iterator[_Sample]:
-    if point := track_record(session, endpoint).now:
+    worth = track_record(session, endpoint).worth
+    if worth and not worth.stock_missed_slo:
         for bound in ("estimate", "low", "high"):
-            yield "gain_ratio", [bound], getattr(point.gain, bound) if point.gain else 1.0
+            yield "gain_ratio", [bound], getattr(worth.gain, bound) if worth.gain else 1.0
 
 
 def _labels(metric: str, percent: float) -> list[str]:

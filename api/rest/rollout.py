@@ -69,11 +69,14 @@ def export(
     format: Format | Literal["patch"] = "command",
     image: Annotated[str | None, Query(pattern=IMAGE_PATTERN, description="The engine's image.")] = None,
     run: Annotated[str | None, Query(max_length=100, description="Export this run's result.")] = None,
+    serving: Annotated[bool, Query(description="Export what serves, even if a winner waits.")] = False,
 ) -> str:
     """The winner that waits, else what serves. Two headers name its run, and say which of these it is."""
     if format == "patch":
         raise BadInputError("a manifest is not stored, as it may hold secrets; POST its text to ./patch")
-    row, kind = winners.export(context.db, endpoint.name, run)
+    if serving and run:
+        raise BadInputError("ask for `serving` or for a `run`, not for both")
+    row, kind = winners.export(context.db, endpoint.name, run, serving=serving)
     response.headers.update({RUN_HEADER: row.run_id, EXPORTED_HEADER: kind})
     deployed, recipe = CONFIGURATION.of(row), RECIPE.readable(row)
     with context.db.read() as session:

@@ -3,11 +3,15 @@
 import csv
 import os
 import re
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 
+import psutil
 import pytest
 from playwright.sync_api import expect
 
+from store.states import ENDED
+from store.tables import Run
 from tests.support.browsers import CHROMIUM, barriers, browsing
 from tests.support.fleets import Fleet, questions
 from tests.support.homes import until
@@ -64,9 +68,9 @@ def watch_the_run(page, fleet):
     assert barriers(page) == []
 
 
-def download(page, link, folder):
+def download(page, link, folder, within="body"):
     with page.expect_download() as started:
-        page.get_by_role("link", name=link, exact=True).click()
+        page.locator(within).get_by_role("link", name=link, exact=True).click()
     started.value.save_as(path := folder / started.value.suggested_filename)
     return path
 
@@ -102,6 +106,11 @@ def test_an_endpoint_is_submitted_watched_approved_and_rolled_back(tmp_path):
             until(lambda: fleet.get("endpoints/chat/attainment")["requests"] == 12, pause_s=0.3)
             page.get_by_role("link", name="chat").click()
             expect(page.locator("h1")).to_contain_text("winner waiting")
+            page.get_by_role("button", name="Export").click()
+            for part, is_tuned in (("#export-winner", True), ("#export-serving", False)):
+                command = download(page, "Shell command", tmp_path, part).read_text()
+                assert ("--flash-attn off" in command) == is_tuned
+            page.keyboard.press("Escape")
             act(page, "Approve", MARKUP)
             expect(page.locator("#serving .knobs")).to_have_text("--flash-attn off")
             expect(page.locator(".history")).to_contain_text(MARKUP)
@@ -159,6 +168,21 @@ def test_a_failed_submission_is_mended_in_the_pages_and_a_dead_worker_shows_on_t
             spec = fleet.get("endpoints/chat")["spec"]
             assert (spec["shrink"], spec["context"], spec["budget"]) == (4, 256, 3600)
 
+            page.goto("/endpoints/chat/settings")
+            page.fill("#tries", "--ubatch-size 64\n--flash-attn off")
+            page.get_by_role("button", name="Save", exact=True).click()
+            page.wait_for_url("**/endpoints/chat")
+            assert fleet.get("endpoints/chat")["spec"]["tries"] == ["--ubatch-size 64", "--flash-attn off"]
+            page.goto("/endpoints/chat/history")
+            expect(page.locator(".history")).to_contain_text("shrink 1 → 4")
+
+            page.goto("/new")
+            page.fill("#name", "other")
+            page.fill("#manifest", "kind: ConfigMap")
+            page.get_by_role("button", name="Start tuning").click()
+            expect(page.locator("#manifest-error")).not_to_be_empty()
+            forgive(faults, 422)
+
             page.set_viewport_size({"width": 375, "height": 800})
             page.goto("/")
             expect(page.locator(".badge")).to_have_text("live")
@@ -172,3 +196,45 @@ def test_a_failed_submission_is_mended_in_the_pages_and_a_dead_worker_shows_on_t
             page.get_by_role("button", name="Delete it").click()
             expect(page.locator("h1")).to_have_text("No endpoint yet")
             assert faults == []
+
+
+def hold_worker(fleet, db, run=None, phase=None):
+    """Stops it once the run is in the phase. Our write lock makes sure that it is not stopped holding one."""
+    with db.write() as session:
+        if run and (found := session.get_one(Run, run).phase) != phase:
+            assert found not in ENDED
+            return None
+        worker = psutil.Process(fleet.processes["worker-0"].pid)
+        held = [worker, *worker.children(recursive=True)]
+        for process in held:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+        return held
+
+
+def test_a_run_is_cancelled_in_each_phase(tmp_path):
+    with closing(Fleet(tmp_path, {}, TRIMTAB_LEASE_S=60)) as fleet:
+        fleet.start_api()
+        fleet.start_worker(0)
+        traffic = fleet.upload(questions())
+        until(lambda: fleet.get("workers"))
+        with browsing(f"http://127.0.0.1:{fleet.port}") as (page, faults), fleet.database() as db:
+            for phase in ("prepare", "baseline", "search", "confirm", "gates", "deploy"):
+                held = hold_worker(fleet, db) if phase == "prepare" else None
+                try:
+                    run = fleet.submit("chat", traffic, max_trials=1, window=0.3)
+                    held = held or until(partial(hold_worker, fleet, db, run, phase), pause_s=0.02)
+                    page.goto(f"/runs/{run}")
+                    expect(page.locator("[aria-current=step]")).to_have_text(phase)
+                    page.get_by_role("button", name="Cancel the run").click()
+                    page.get_by_role("button", name="Cancel it").click()
+                    expect(page.locator("h1")).to_contain_text("cancelled")
+                finally:
+                    for process in held or ():
+                        with suppress(psutil.NoSuchProcess):
+                            process.resume()
+                expect(page.get_by_role("button", name="Cancel the run")).to_have_count(0)
+                until(lambda: not any(worker["job"] for worker in fleet.get("workers")))
+                assert fleet.get(f"runs/{run}")["phase"] == "cancelled"
+            endpoint = fleet.get("endpoints/chat")
+            assert (endpoint["deployment"], endpoint["successor"], faults) == (None, None, [])

@@ -21,9 +21,9 @@ def add_endpoint(session) -> None:
     session.flush()
 
 
-def add_run(session, at: float, incumbent, winner=None, dollars=None) -> Run:
+def add_run(session, at: float, incumbent, winner=None, dollars=None, **summary) -> Run:
     known = RunSummary(
-        incumbent_over_stock=incumbent, winner_over_stock=winner, stock_dollars_per_day=dollars
+        incumbent_over_stock=incumbent, winner_over_stock=winner, stock_dollars_per_day=dollars, **summary
     )
     run = Run(endpoint="chat", spec=SPEC, pinned_model={}, phase="finished", summary=document(known))
     run.created_at = run.finished_at = at

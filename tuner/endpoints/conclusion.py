@@ -108,8 +108,14 @@ def _ask(session: Session, state: RunState, why: str) -> Deployment:
     if fixed := fixed_knobs(next(target for target in state.setup.targets if target.build.name == build)):
         _amend(run, f"It is served with {spelled(fixed)}, which `space` fixes.")
     verdict = VERDICT.of(run)
-    gain = verdict.gain.estimate if has_won and verdict.gain else None
-    return request(session, new, "promoted" if has_won else "deployed", "trimtab", verdict.reason, gain)
+    if has_won:
+        gain = verdict.gain.estimate if verdict.gain else None
+        return request(session, new, "promoted", "trimtab", verdict.reason, gain)
+    # The verdict speaks of the finalist, which this is not.
+    waits = " The winner waits for approval." if verdict.outcome == "recommended" else ""
+    return request(
+        session, new, "deployed", "trimtab", (why or "The run's incumbent starts to serve.") + waits
+    )
 
 
 def _open_order(session: Session, state: RunState, spec: TuneSpec, serving: Deployment) -> str:

@@ -7,6 +7,7 @@ from typing import Literal
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
+from deployer.history import SettingChange
 from store.database import Database
 from store.settings import Settings
 from store.states import ENDED
@@ -16,7 +17,7 @@ from tuner.endpoints.pod_trials import settled
 from tuner.endpoints.proof import BASELINE_FIELDS, ORDERING_FIELDS, ran_with
 from tuner.endpoints.revisions import with_known_pins
 from tuner.endpoints.rollout import current_deployment
-from tuner.endpoints.setting_changes import SettingChange, setting_changes, shown_spec
+from tuner.endpoints.setting_changes import setting_changes, shown_spec
 from tuner.schemas.cron import next_firing
 from tuner.schemas.report import View
 from tuner.schemas.run_state import ENDPOINT_SPEC, PINNED_MODELS

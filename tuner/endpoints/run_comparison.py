@@ -10,6 +10,7 @@ from typing import Self
 
 from sqlalchemy.orm import Session
 
+from deployer.history import SettingChange
 from profiler.traffic import drift
 from profiler.traffic.profile import Profile
 from search_space.command import FlagChange
@@ -19,7 +20,7 @@ from store.states import Phase
 from store.tables import Deployment
 from tuner.endpoints.reports import report_of
 from tuner.endpoints.rollout import deployment_of
-from tuner.endpoints.setting_changes import SettingChange, setting_changes
+from tuner.endpoints.setting_changes import setting_changes
 from tuner.reporting.differences import flag_changes
 from tuner.schemas.report import Configuration, Gain, Outcome, Report, UpgradeCheck, View
 from tuner.schemas.run_state import RUN_PROFILE, RunState

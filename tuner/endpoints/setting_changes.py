@@ -2,16 +2,9 @@
 
 from pydantic import JsonValue
 
+from deployer.history import SettingChange
 from tuner.endpoints.allowances import shown_url
-from tuner.schemas.report import View
 from tuner.schemas.spec import TuneSpec
-
-
-class SettingChange(View):
-    setting: str
-    """A field of the spec, or one entry of it, as in `slo.ttft_p95`."""
-    before: JsonValue
-    after: JsonValue
 
 
 def shown_spec(spec: TuneSpec) -> TuneSpec:

@@ -31,6 +31,7 @@ from tuner.endpoints.prometheus import check_prometheus, with_first_traffic
 from tuner.endpoints.proof import BASELINE_FIELDS, hardware_of
 from tuner.endpoints.revisions import with_known_pins
 from tuner.endpoints.rollout import current_deployment, locked_endpoint, locked_run
+from tuner.endpoints.setting_changes import setting_changes
 from tuner.gates.cases import CASES
 from tuner.gates.task import require_enough_cases
 from tuner.schemas.cron import next_firing
@@ -285,11 +286,16 @@ def require_to_stay_in_pods(old: TuneSpec, new: TuneSpec) -> None:
 
 
 def _set_spec(session: Session, endpoint: Endpoint, spec: TuneSpec, caller: Caller) -> None:
-    require_to_stay_in_pods(ENDPOINT_SPEC.readable(endpoint), spec)
+    old = ENDPOINT_SPEC.readable(endpoint)
+    require_to_stay_in_pods(old, spec)
     if changed := ENDPOINT_SPEC.differences(endpoint, spec):
-        record(
-            session, spec.name, AuditEvent(action="changed", actor=caller.actor, reason=", ".join(changed))
+        event = AuditEvent(
+            action="changed",
+            actor=caller.actor,
+            reason=", ".join(changed),
+            settings=setting_changes(old, spec),
         )
+        record(session, spec.name, event)
     if endpoint.next_run_at is None or {"schedule", "time_zone"} & set(changed):
         endpoint.next_run_at = next_firing(spec.schedule, spec.time_zone, time.time())
     ENDPOINT_SPEC.set(endpoint, spec)

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from sqlalchemy import select, update
 from sqlalchemy.orm import Session
 
-from deployer.history import action_of
+from deployer.history import CAUSE, action_of, record
 from deployer.recipe import has_same_recipe
 from deployer.states import PENDING
 from search_space.common.errors import BadInputError, ConflictError
@@ -87,18 +87,28 @@ def promote(
         if not adopt and not still_applies(session, state.setup, latest):
             raise ConflictError(f"what serves {name} has changed since run {state.row.id}; tune it again")
         gain = state.verdict.gain.estimate if state.verdict.gain and _has_winner(state) else None
-        return request(
-            session, new, "adopted" if adopt else "promoted", actor, reason or state.verdict.reason, gain
-        )
+        why = state.verdict.reason if _has_winner(state) else "It is the incumbent of a run without a winner."
+        request(session, new, "adopted" if adopt else "promoted", actor, reason or why, gain)
+        if not adopt:  # The promotion enters the history only once it is live, which it may never be.
+            record(session, name, CAUSE.of(new).model_copy(update={"action": "approved", "reason": reason}))
+        return new
 
 
-def export(db: Database, name: str, run_id: str | None) -> tuple[Deployment, Exported]:
+def export(
+    db: Database, name: str, run_id: str | None, *, serving: bool = False
+) -> tuple[Deployment, Exported]:
     """The run is marked, so that its weights are kept and `adopt` knows what the user has."""
     with db.write() as session:
         locked_endpoint(session, name)
-        row, kind = _to_export(session, name, run_id)
+        row, kind = _serving(session, name) if serving else _to_export(session, name, run_id)
         session.execute(update(Run).filter_by(id=row.run_id).values(exported_at=time.time()))
         return row, kind
+
+
+def _serving(session: Session, name: str) -> tuple[Deployment, Exported]:
+    if (row := current_deployment(session, name)) is None:
+        raise ConflictError(f"nothing serves {name}")
+    return row, "serving"
 
 
 def _to_export(session: Session, name: str, run_id: str | None) -> tuple[Deployment, Exported]:

@@ -125,8 +125,9 @@ def payback_days(state: RunState, baseline: Baseline) -> float | None:
     return state.row.spent_s / (DAY_S * busy * (1 - 1 / won.estimate)) if won and busy else None
 
 
-def stock_dollars_per_day(state: RunState) -> float | None:
-    if not (state.setup and state.baseline and (price := state.setup.price_per_hour)):
+def stock_replicas(state: RunState) -> float | None:
+    """How many of them the recorded load keeps busy."""
+    if not (state.setup and state.baseline):
         return None
     rounds = state.confirmation.rounds if state.confirmation else []
     is_stock = state.setup.incumbent == state.setup.stock.candidate
@@ -136,8 +137,7 @@ def stock_dollars_per_day(state: RunState) -> float | None:
         else [r.readings["stock"] for r in rounds if "stock" in r.readings]
     )
     speeds = [reading.speed for reading in readings if reading.speed]
-    busy = _busy(state, state.baseline, statistics.geometric_mean(speeds) if speeds else None)
-    return 24 * price * busy if busy else None
+    return _busy(state, state.baseline, statistics.geometric_mean(speeds) if speeds else None)
 
 
 def _busy(state: RunState, baseline: Baseline, speed: float | None) -> float | None:

@@ -1,12 +1,15 @@
 """What lists show of a run and its trials. It is worked out as they are stored, so that reading is quick."""
 
 import time
+from typing import Literal
 
+from deployer.history import Serving
+from search_space.candidate import Candidate
 from store.json_columns import JsonColumn
 from store.tables import Run, Trial
-from tuner.measure.decision import gain_over
+from tuner.measure.decision import gain_over, is_unmeasured
 from tuner.measure.objectives import OBJECTIVES, Objective
-from tuner.reporting.explanation import stock_dollars_per_day
+from tuner.reporting.explanation import stock_replicas
 from tuner.schemas.report import OverStock, Progress, TrialView, View
 from tuner.schemas.run_state import (
     AIM,
@@ -17,9 +20,17 @@ from tuner.schemas.run_state import (
     TRIAL_VIEW,
     UPGRADE,
     VERDICT,
+    Arm,
     RunState,
     TrialRecord,
 )
+
+
+class Devices(View):
+    """An estimate of how many the recorded load keeps busy."""
+
+    count: float
+    kind: Literal["GPUs", "machines"]
 
 
 class RunSummary(View):
@@ -31,6 +42,11 @@ class RunSummary(View):
     """Of a finalist that was proved better."""
     stock_dollars_per_day: float | None = None
     """An estimate of the device time that stock would take for the recorded load."""
+    stock_devices: Devices | None = None
+    beyond_stock: list[Serving] = []
+    """What met the SLO where stock met it at no load, so that there is no ratio."""
+    resumes: bool = False
+    """Its gains also rest on the pairs of an earlier run."""
 
 
 SUMMARY = JsonColumn(Run, "summary", RunSummary)
@@ -47,14 +63,40 @@ def goal_of(state: RunState) -> Objective | None:
 def summarize_run(state: RunState) -> RunSummary:
     goal, leader = goal_of(state), state.leader()
     speed = state.baseline.reading.speed if state.baseline else None
+    replicas, price = stock_replicas(state), state.setup.price_per_hour if state.setup else None
     return RunSummary(
         trials_finished=sum(trial.result is not None for trial in state.trials),
         incumbent_value=goal.value(speed) if goal and speed else None,
         best=trial_view(goal, leader) if leader else None,
         incumbent_over_stock=_incumbent_over_stock(state),
         winner_over_stock=_winner_over_stock(state),
-        stock_dollars_per_day=stock_dollars_per_day(state),
+        stock_dollars_per_day=24 * price * replicas if price and replicas else None,
+        stock_devices=_devices(state, replicas) if replicas else None,
+        beyond_stock=_beyond_stock(state),
+        resumes=bool(state.confirmation and state.confirmation.inherited),
     )
+
+
+def _devices(state: RunState, replicas: float) -> Devices:
+    assert state.setup is not None
+    device = state.setup.target.device
+    if device.card:
+        return Devices(count=replicas * device.count, kind="GPUs")
+    return Devices(count=replicas, kind="machines")
+
+
+def _beyond_stock(state: RunState) -> list[Serving]:
+    setup, verdict, held = state.setup, state.verdict, state.confirmation
+    if not (setup and verdict and held):
+        return []
+    arms: dict[Arm, Candidate] = {"incumbent": setup.incumbent}
+    if (trial := state.finalist()) and verdict.outcome in ("promoted", "recommended"):
+        arms["finalist"] = trial.candidate
+    stock: Arm = "incumbent" if setup.incumbent == setup.stock.candidate else "stock"
+    rounds = [played for played in held.rounds if stock in played.readings]
+    if not rounds or is_unmeasured(rounds, stock) or any(played.readings[stock].speed for played in rounds):
+        return []
+    return [setup.shown(shown) for arm, shown in arms.items() if all(r.readings[arm].speed for r in rounds)]
 
 
 def _incumbent_over_stock(state: RunState) -> OverStock | None:

@@ -8,6 +8,7 @@ from rich.console import Console
 
 from api.cli.views.tables import Cells, print_table
 from api.schemas import EndpointView, HistoryView, WorkerView
+from api.wording import setting_value
 from deployer.history import Serving
 from store.states import Phase
 from tuner.schemas.report import Progress
@@ -43,6 +44,11 @@ def _history(item: Any) -> Cells:
     entry = HistoryView.model_validate(item)
     what = f"{_serving(entry.before)} -> {_serving(entry.after)}" if entry.after else entry.outcome or ""
     what = ", ".join(map(str, entry.changes or ())) or what
+    if entry.settings:
+        changes = (
+            f"{c.setting}: {setting_value(c.before)} -> {setting_value(c.after)}" for c in entry.settings
+        )
+        return (moment(entry.created_at), entry.action, entry.actor, "\n".join(changes), "")
     return (moment(entry.created_at), entry.action.replace("_", " "), entry.actor, what, entry.reason)
 
 

@@ -36,7 +36,8 @@ def test_gains_are_never_multiplied_and_only_what_served_saves_money(api, contex
     assert [mark["action"] for mark in record["marks"]] == ["promoted", "promoted", "rolled_back"]
     assert record["now"]["gain"]["estimate"] == 1.25
     # A day of stock, two at half of $100, one at three quarters of $200, and six at a fifth of that.
-    assert record["savings"] == pytest.approx({"dollars": 100 + 150 + 240, "dollars_per_day": 40}, rel=1e-3)
+    assert record["savings"]["dollars"] == pytest.approx(100 + 150 + 240, rel=1e-3)
+    assert record["savings"]["dollars_per_day"] == pytest.approx(200 * (1 - (2 * 1.25) ** -0.5))
 
 
 def test_attainment_counts_failures_as_misses_and_shows_no_percentile_of_too_few(api, context):

@@ -7,6 +7,7 @@ from deployer.routes import Batch, Outcome
 from store.tables import Endpoint
 from tests.support.years import SPEC, add_change, add_run, over_stock
 from tuner.live.summaries import summarise
+from tuner.reporting.pooling import pooled_gain
 
 
 def test_each_endpoint_has_its_latency_attainment_and_gain_and_nothing_that_is_unknown(api, context):
@@ -24,6 +25,7 @@ def test_each_endpoint_has_its_latency_attainment_and_gain_and_nothing_that_is_u
         add_change(session, add_run(session, 10, over_stock(None), winner), 11, "promoted", winner)
         add_run(session, 20, winner, over_stock(3.0, max_sequences=128))  # It waits, and does not serve.
 
+    pooled = pooled_gain([winner.gain] * 2)
     families = text_string_to_metric_families(api.get(api.base_url.join("/metrics")).text)
     found = {
         (sample.name.removeprefix("trimtab_endpoint_"), *sample.labels.values()): sample.value
@@ -43,8 +45,8 @@ def test_each_endpoint_has_its_latency_attainment_and_gain_and_nothing_that_is_u
             ("requests", "chat"): 40,
             ("failed_requests", "chat"): 5,
             ("gain_ratio", "estimate", "chat"): 1.5,
-            ("gain_ratio", "low", "chat"): 1.5 / 1.1,
-            ("gain_ratio", "high", "chat"): 1.5 * 1.1,
+            ("gain_ratio", "low", "chat"): pooled.low,
+            ("gain_ratio", "high", "chat"): pooled.high,
             ("requests", "idle"): 0,
             ("failed_requests", "idle"): 0,
             ("state", "chat", "idle", "not_served"): 1,
