@@ -69,6 +69,7 @@ def test_an_endpoint_from_submission_to_deletion(tmp_path, stack, receiver):
         assert [own["action"] for own in history] == [
             "rolled_back",
             "promoted",
+            "approved",
             "run_finished",
             "deployed",
             "created",
