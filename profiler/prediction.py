@@ -25,6 +25,7 @@ _WAITS_IN_THE_TAIL = 1.5
 _COPY_MEMORY = 6
 """Fitted to the accepted shares of drafts of 4, 12 and 48 tokens in code editing."""
 _USUAL_SLO = 8
+_BATCHES = np.geomspace(0.25, 4096, 85)
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,12 @@ class Predictor:
     def capacity(self, traits: Traits, stock: Traits) -> float:
         """Output tokens a second, on all of the device."""
         demand, copies = self.demand, self.copies(traits)
-        batches = np.geomspace(0.25, self.room(traits), 24)
+        # A cache the size of one prompt hits what all prompts have in common. In a recording of few
+        # sessions it also hits their histories, so this may rank candidates but must not size a fleet.
+        common = float(hit_ratios(demand.hit_curve, demand.prompt_tokens)) if traits.shares_prefixes else 0.0
+        room = self.room(traits, common)
+        # The same sizes for every candidate, or one would seem faster for a size nearer to the edge.
+        batches = np.append(np.extract(room > _BATCHES, _BATCHES), room)
         token_s = self.token_s(traits, np.maximum(batches, 1))
         # What running requests have computed for themselves is no cache for anyone else.
         unshared_tokens = (
@@ -105,7 +111,8 @@ class Predictor:
             "tpot": token_s / free,
             "e2e": first_s + demand.output_tokens * token_s / free,
         }
-        pressure = np.max([np.ones(24), *(times[m] / limit for m, limit in limits.items() if m in times)], 0)
+        pressures = (times[metric] / limit for metric, limit in limits.items() if metric in times)
+        pressure = np.max([np.ones(len(batches)), *pressures], 0)
         return float((rate / pressure**2).max()) * demand.output_tokens * copies
 
     def request_s(self, traits: Traits, in_flight: float) -> float:
@@ -123,9 +130,9 @@ class Predictor:
     def copies(self, traits: Traits) -> float:
         return max(1.0, self.target.device.count / (traits.tensor_parallel * traits.pipeline_parallel))
 
-    def room(self, traits: Traits) -> float:
-        """The most mean requests that one copy runs at once."""
-        tokens = self.demand.prompt_tokens + self.demand.output_tokens
+    def room(self, traits: Traits, common_share: float = 0.0) -> float:
+        """The most mean requests that one copy runs at once, if they share that much of their prompts."""
+        tokens = self.demand.prompt_tokens * (1 - common_share) + self.demand.output_tokens
         return max(1.0, min(traits.sequences, traits.kv_tokens / self.copies(traits) / tokens))
 
     def uncached_prefills_s(self, traits: Traits, prompt_tokens: float, batches: Floats) -> Floats:

@@ -19,6 +19,7 @@ _LAG_P95_S = 0.02
 _LAG_MAX_S = 0.5
 _TOKENS_THAT_CAN_OUTRUN = 5000
 """A second: a quarter of what one process takes. Below it, a lag comes from other work on the machine."""
+_CLEARLY_FURTHER = 1.2
 _KEPT_UP = 0.97
 _MOST_MISSING = 0.05
 _BACKLOG_SIGMAS, _BACKLOG_SHARE = 3.0, 0.05
@@ -95,6 +96,10 @@ class Sample(BaseModel, frozen=True):
         """It began full and kept up with its load, so its waits may be the priming's and not the load's."""
         kept_up = (self.taken_load or 0.0) >= _KEPT_UP * (self.load or 0.0)
         return bool(self.filled_by) and kept_up and self.pressure(slo) > 1 >= (self.pace_pressure(slo) or 0.0)
+
+    def misses_by_queueing(self, slo: Slo) -> bool:
+        """Its waits are clearly further past their limits than the time between its tokens is."""
+        return self.pressure(slo) > max(1.0, _CLEARLY_FURTHER * (self.pace_pressure(slo) or 0.0))
 
     @property
     def _chance_backlog(self) -> float:

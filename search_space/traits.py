@@ -26,6 +26,8 @@ class Traits:
     kv_tokens: float
     cached_tokens: float
     """What its prefix caches hold, on the device and off it."""
+    shares_prefixes: bool = False
+    """Requests that run at once hold a common prefix only once."""
     unrouted_caches: float = 1.0
     """The caches among which a session's requests fall at random. Each holds the same common prefixes."""
     tensor_parallel: int = 1

@@ -29,6 +29,10 @@ class Crowd:
         """How many requests filled the KV cache, if priming got that far."""
         self._held: deque[asyncio.Future[None]] = deque()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._in_flight
+
     async def stream(self, body: Body, record: Record) -> None:
         if self._in_flight >= self._bound:
             self._held.append(turn := asyncio.get_running_loop().create_future())

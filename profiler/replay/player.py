@@ -56,7 +56,7 @@ class Player:
         self._unended, self._crowd = 0, Crowd(client)
         self._dues = Counter[float]()
         """How many requests wait for each moment."""
-        self._in_flight, self._last_stir = 0, math.inf
+        self._last_stir = math.inf
 
     async def warm(self) -> None:
         """Gives the server the prefixes that sessions joining mid-conversation would have left with it."""
@@ -124,7 +124,7 @@ class Player:
     def _skip_idle_time(self) -> None:
         """A quiet tick first lets the engine tidy up, and each turn that was let go name its time."""
         now, replay = self._clock.now(), self._replay
-        if self._in_flight or now < self._last_stir + _TICK_S:
+        if not self._crowd.is_empty or now < self._last_stir + _TICK_S:
             return
         bounds = [bound for bound in (replay.opened, replay.closed) if now < bound < math.inf]
         self._clock.skip_to(min([*(+self._dues), *bounds], default=now))
@@ -189,9 +189,7 @@ class Player:
             self._replay.records.append(record)
             awaited = due < self._replay.closed
             self._unended += awaited
-            self._in_flight += 1
             await self._crowd.stream(self._body(turns[index], visit.salt), record)
-            self._in_flight -= 1
             self._unended -= awaited
             task.failed |= not record.succeeded
             ready = self._last_stir = self._clock.now()

@@ -280,6 +280,7 @@ class CheckpointEngine(Engine):
             sequences=self.batch_limits(values, target)[0] * joined,
             kv_tokens=kv_tokens,
             cached_tokens=(kv_tokens + host_tokens) * values["prefix_cache"] / alike,
+            shares_prefixes=bool(values["prefix_cache"]),
             unrouted_caches=max(1.0, alike),
             tensor_parallel=values["tensor_parallel"] * joined,
             pipeline_parallel=values["pipeline_parallel"],

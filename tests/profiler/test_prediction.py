@@ -1,5 +1,6 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -126,3 +127,22 @@ def test_data_parallel_attention_holds_more_and_wins_in_a_crowd_but_not_alone(na
     assert predictor.request_s(split, 100) < predictor.request_s(whole, 100)
     alone, alone_split = (predictor.latencies(each, 1) for each in (whole, split))
     assert alone_split.tpot_s > alone.tpot_s and alone_split.ttft_s > 1.5 * alone.ttft_s
+
+
+def test_more_memory_is_never_predicted_to_lose():
+    target = target_for("vllm", DENSE, "h100:1")
+    for prompt_tokens in (300, 1000, 3000, 10_000):
+        predictor = Predictor(target, Demand(prompt_tokens=prompt_tokens, output_tokens=250))
+        less, more = (
+            predictor.capacity(traits(target, memory_share=share), traits(target)) for share in (0.92, 0.95)
+        )
+        assert more >= 0.999 * less
+
+
+def test_running_requests_hold_a_common_prefix_once():
+    target = target_for("vllm", DENSE, "h100:1")
+    curve = (CurvePoint(kv_tokens=8000, hit_ratio=0.5),)
+    predictor = Predictor(target, Demand(prompt_tokens=16_000, output_tokens=2000, hit_curve=curve))
+    shared = traits(target)
+    apart = replace(shared, shares_prefixes=False)
+    assert predictor.capacity(shared, shared) > 1.05 * predictor.capacity(apart, shared)

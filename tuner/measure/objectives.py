@@ -13,11 +13,11 @@ from profiler.edge import (
     NEAR,
     WALL_SLOPE,
     Slope,
-    around_the_edge,
     bracketed_slope,
     distance,
     fit_edge,
     fit_slope,
+    telling,
     with_idle_time,
 )
 from profiler.replay.fillers import OutOfTextError
@@ -80,6 +80,10 @@ class Objective(ABC):
     def value(self, speed: float) -> float:
         """A speed in the unit that users see."""
 
+    @abstractmethod
+    def speed_of(self, samples: list[Sample]) -> float | None:
+        """From one launch's replays alone."""
+
     def alike(self, samples: Sequence[Sample]) -> list[Sample]:
         """Replays that were played side by side or in turn, made fit to compare."""
         kept = without_void_stretches(samples)
@@ -130,10 +134,11 @@ class Objective(ABC):
         if self.has_wall(reading.samples):
             return max(reading.samples, key=lambda sample: sample.load or 0)
         # Short of its edge a GPU passes on whatever it is offered, and so does any challenger.
-        bracket = around_the_edge(reading.samples, self.protocol.slo) if self.protocol.is_crowded else None
-        if bracket:
-            return bracket[1]
-        return min(reading.samples, key=lambda sample: abs(distance(sample, self.protocol.slo) - 0.2))
+        slo = self.protocol.slo
+        past = [sample for sample in telling(reading.samples, slo) if distance(sample, slo) > 0]
+        if past and self.protocol.is_crowded:
+            return min(past, key=lambda sample: sample.load or 0)
+        return min(reading.samples, key=lambda sample: abs(distance(sample, slo) - 0.2))
 
     def duel_load(self, reading: Measurement, known: Sequence[Sample]) -> float | None:
         """A little past the leader's edge, where a challenger has most to show."""
@@ -259,8 +264,11 @@ class ThroughputObjective(Objective):
 
         def at_the_edge(sample: Sample) -> float:
             # A full GPU's queue grows without bound, and says nothing of how far its edge lies below.
-            is_full = self.protocol.is_crowded and sample.smooth_pressure(slo) > SWAMPED
-            line = Slope(min(slope.mean, WALL_SLOPE), slope.deviation) if is_full else slope
+            is_full = sample.smooth_pressure(slo) > SWAMPED
+            # Nor does the line of a rival that is limited by its pace hold for a server that queues.
+            is_full |= sample.misses_by_queueing(slo) and not rival.misses_by_queueing(slo)
+            is_at_a_wall = self.protocol.is_crowded and is_full
+            line = Slope(min(slope.mean, WALL_SLOPE), slope.deviation) if is_at_a_wall else slope
             return fit_edge([sample], slo, line).tokens_per_s
 
         return at_the_edge(challenger) / at_the_edge(rival)
@@ -323,6 +331,9 @@ class ThroughputObjective(Objective):
 
     def value(self, speed: float) -> float:
         return speed
+
+    def speed_of(self, samples: list[Sample]) -> float | None:
+        return self._reading(samples).speed
 
     def hardest(self, reading: Measurement) -> Sample:
         pick = max if reading.speed else min
@@ -411,6 +422,9 @@ class LatencyObjective(Objective):
 
     def value(self, speed: float) -> float:
         return self.setup.turns_per_task / speed
+
+    def speed_of(self, samples: list[Sample]) -> float | None:
+        return self.read(samples, []).speed
 
 
 def promptness(sample: Sample) -> float:

@@ -84,15 +84,16 @@ class TrackRecord(View):
 
 class _Finished(NamedTuple):
     id: str
-    at: float
     summary: RunSummary
+    points: list[GainPoint]
 
 
 def track_record(session: Session, endpoint: str) -> TrackRecord:
     runs = _finished_runs(session, endpoint)
-    points = [point for run in runs for point in _points(run)]
+    points = [point for run in runs for point in run.points]
     served = select(Deployment).where(Deployment.endpoint == endpoint, Deployment.live_at.is_not(None))
-    rows = session.scalars(served.order_by(Deployment.live_at)).all()
+    needed = load_only(Deployment.live_at, Deployment.run_id, Deployment.recipe, Deployment.configuration)
+    rows = session.scalars(served.options(needed).order_by(Deployment.live_at)).all()
     changes = [(row.live_at, CONFIGURATION.readable(row).serving) for row in rows if row.live_at is not None]
     spans = list(_spans(points, changes, time.time()))
     now = spans[-1][1] if spans else None
@@ -118,7 +119,7 @@ def _worth(serving: Serving, runs: Sequence[_Finished], marks: Sequence[Mark]) -
     for run in runs:
         if any((s.engine, s.knobs) == (serving.engine, serving.knobs) for s in run.summary.beyond_stock):
             measured, has_no_ratio = [], True
-        elif point := next((point for point in _points(run) if point.is_of(serving)), None):
+        elif point := next((point for point in run.points if point.is_of(serving)), None):
             if run.summary.resumes and not point.is_new:
                 del measured[-1:]  # Its pairs are counted again in this one.
             measured.append((point, run.summary))
@@ -141,23 +142,23 @@ def met_stock_since(session: Session, endpoint: str, candidate: Candidate, since
     return any(
         point.at >= since and (point.engine, point.knobs) == (candidate.build, candidate.knobs)
         for run in _finished_runs(session, endpoint)
-        for point in _points(run)
+        for point in run.points
     )
 
 
 def _finished_runs(session: Session, endpoint: str) -> list[_Finished]:
     runs = select(Run).filter_by(endpoint=endpoint, phase=Phase.FINISHED)
     rows = session.scalars(runs.options(load_only(Run.finished_at, Run.summary)).order_by(Run.id))
-    return [_Finished(run.id, run.finished_at or 0, SUMMARY.readable(run)) for run in rows]
+    summaries = ((run, SUMMARY.readable(run)) for run in rows)
+    return [_Finished(run.id, summary, list(_points(run, summary))) for run, summary in summaries]
 
 
-def _points(run: _Finished) -> Iterator[GainPoint]:
-    summary = run.summary
+def _points(run: Run, summary: RunSummary) -> Iterator[GainPoint]:
     for over_stock in filter(None, (summary.incumbent_over_stock, summary.winner_over_stock)):
         yield GainPoint(
             **dict(over_stock),
             run_id=run.id,
-            at=run.at,
+            at=run.finished_at or 0,
             is_new=over_stock is summary.winner_over_stock,
             stock_dollars_per_day=summary.stock_dollars_per_day,
         )

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
+from scipy.special import ndtri
 
 from tuner.measure.decision import ERROR_RATE
+from tuner.measure.gain import log_margin
 from tuner.schemas.report import Gain
 
 _SIGMAS = float(ndtri(1 - ERROR_RATE))
@@ -28,7 +29,7 @@ def pooled_gain(gains: Sequence[Gain]) -> Gain:
     between = max(0.0, (scatter - len(gains) + 1) / float(weights.sum() - weights @ weights / weights.sum()))
     weights = 1 / (variances + between)
     mean = float(np.average(ratios, weights=weights))
-    margin = float(stdtrit(_USUAL_FREEDOM + len(gains), 1 - ERROR_RATE)) / math.sqrt(weights.sum())
+    margin = log_margin(1 / math.sqrt(weights.sum()), _USUAL_FREEDOM + len(gains), ERROR_RATE)
     return Gain(
         estimate=math.exp(mean),
         low=math.exp(mean - margin),

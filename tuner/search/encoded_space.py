@@ -21,8 +21,11 @@ Value = KnobValue | None
 # All are logarithms of speed. Defaults are mostly well chosen, so an unknown change should lose a little.
 _UNKNOWN_CHANGE, _UNKNOWN_STEP, _PREDICTED_CHANGE = -0.04, -0.015, -0.01
 _FIRST_MOVE, _LATER_MOVES = 0.05, 0.75
-_DEVIATION = {"open": 0.10, "size": 0.03, "other": 0.04, "idle": 0.015}
-"""How far a value may differ from what is expected of it. Kernels, parallelism and first moves are open."""
+_DEVIATION = {"layout": 0.2, "open": 0.10, "size": 0.03, "other": 0.04, "idle": 0.015}
+"""How far a value may differ from what is expected of it. Kernels, parallelism and first moves are open.
+
+For a layout it is the prediction's error on published runs.
+"""
 _DIAGNOSED = 1.6
 _BUILD_DEVIATION = 0.7
 _ALONE_BELOW = 1.5
@@ -140,6 +143,8 @@ class Subspace:
         is_rivalry = knob.kind == "parallelism" or (knob.kind == "kernel" and isinstance(values[-1], str))
         is_open = is_predicted or is_rivalry or any(name == next(iter(move)) for move in unpredicted[:3])
         nature = "open" if is_open else "size" if is_ordered else "other"
+        if name == "tensor_parallel":
+            nature = "layout"
         if self.encoded_space.is_alone and (
             knob.kind == "batching" or (knob.kind == "cache" and is_predicted)
         ):

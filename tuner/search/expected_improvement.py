@@ -91,11 +91,9 @@ def unlearnt_acquisition(
     return ExpectedImprovement(surrogate, risks, start, math.log(LEAST_LEAD), is_open)
 
 
-def first_guess(
-    start: EncodedCandidate, is_open: Callable[[EncodedCandidate], bool]
-) -> EncodedCandidate | None:
+def first_guess(acquisition: ExpectedImprovement) -> EncodedCandidate | None:
     """The first moves and what the prediction favours, all at once."""
-    acquisition = unlearnt_acquisition(start, is_open)
+    start = acquisition.leader
     acquisition.explore(start)
     if (best := acquisition.best()) is None:
         return None
@@ -105,7 +103,7 @@ def first_guess(
     for name, value in best[0].candidate.knobs.items():
         without = region.spot({**guess.candidate.knobs, name: start.candidate.knobs.get(name)})
         is_a_gamble = (name, value) not in listed and acquisition.surrogate.leads([without], guess)[0][0] > 0
-        if is_a_gamble and is_open(without):
+        if is_a_gamble and acquisition.is_open(without):
             guess = without
     return guess
 
@@ -120,4 +118,4 @@ def first_trials(encoded_space: EncodedSpace) -> list[EncodedCandidate]:
     acquisition = unlearnt_acquisition(start, is_open)
     moves = [start.region.spot(start.candidate.knobs | move) for move in start.region.first_moves]
     moves.sort(key=lambda spot: -acquisition.gains([spot])[0])
-    return list(dict.fromkeys([start, first_guess(start, is_open) or start, *moves]))
+    return list(dict.fromkeys([start, first_guess(acquisition) or start, *moves]))

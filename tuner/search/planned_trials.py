@@ -42,11 +42,11 @@ def first_guesses(state: SearchState, *, one_by_one: bool) -> Iterator[PlannedTr
         adds_lookups = _looks_up_drafts(spot) and not _looks_up_drafts(leader)
         return state.is_open(spot) and not (adds_lookups and state.outlook.lookups_do_not_pay)
 
+    acquisition = unlearnt_acquisition(leader, is_open)
     if not guessed:
-        if guess := first_guess(leader, is_open):
+        if guess := first_guess(acquisition):
             yield guess, aim
         return
-    acquisition = unlearnt_acquisition(leader, is_open)
     spots = [
         leader.region.spot(leader.candidate.knobs | move)
         for move in leader.region.first_moves

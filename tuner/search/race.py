@@ -21,7 +21,8 @@ from tuner.search.study import Search
 
 Side = Literal["challenger", "leader"]
 
-_WINDOWS = 4
+_WINDOWS, _WINDOWS_IN_A_CROWD = 4, 6
+_MORE_THROUGH = 1.06
 _HEAT_NOISE = 0.03
 """Mostly for how short prompts differ from the traffic's."""
 _FAR_AHEAD = 1.8
@@ -127,27 +128,33 @@ class Race:
     ) -> TrialResult:
         slo, leading = self.goal.protocol.slo, self._leading
         where = "side by side" if duel.in_turns else _ALTERNATING[self.trial.aim.rematch]
-        if self._is_pruned("replay", duel, [challenger]):
+        is_crowded = self.goal.protocol.is_crowded
+        # What a smaller batch would cost it is only inferred, and a launch is dearer than a replay.
+        got_more_through = is_crowded and challenger.throughput > _MORE_THROUGH * rival.throughput
+        is_behind = self._is_pruned("replay", duel, [challenger])
+        if is_behind and not got_more_through:
             return self._stopped(duel, [challenger], where)
         is_far_ahead = rival.smooth_pressure(slo) > _FAR_AHEAD * challenger.smooth_pressure(slo)
         is_far_ahead |= challenger.missed_by_priming(slo)
         # One replay does not show whether a crowded server's edge is a wall, or lies well short of one.
-        needs_edge = is_far_ahead or self.goal.protocol.is_crowded
+        needs_edge = is_far_ahead or is_crowded
         if leading.speed is None or challenger.load is None or needs_edge or not leading.load:
-            reading = await self.goal.complete(running, challenger, self.window_s, _WINDOWS)
+            windows = _WINDOWS_IN_A_CROWD if is_crowded else _WINDOWS
+            reading = await self.goal.complete(running, challenger, self.window_s, windows)
         else:
             reading = Measurement(samples=[challenger], speed=leading.speed, load=self.goal.aim([challenger]))
         # Past two walls the duel itself is the more precise, and a rematch doubts the leader's figure.
         has_walls = all(map(self.goal.has_wall, (reading.samples, leading.samples)))
-        stands = not is_far_ahead and (has_walls or self.trial.aim.rematch)
-        if len(reading.samples) > 1 and reading.speed and leading.speed and not stands:
-            duel = duel.model_copy(
-                update={"lead": reading.speed / leading.speed, "resolved": True, "reach": 0.0}
-            )
+        stands = (has_walls or self.trial.aim.rematch) and not (is_far_ahead or is_behind)
+        # A leader's figure is a product of leads, and holds the luck of each. Its own replays do not.
+        to_beat = leading.speed if duel.in_turns else self.goal.speed_of(leading.samples)
+        if len(reading.samples) > 1 and reading.speed and to_beat and not stands:
+            duel = duel.model_copy(update={"lead": reading.speed / to_beat, "resolved": True, "reach": 0.0})
             where = "in capacity"
-            if self._is_pruned("capacity", duel, reading.samples):
-                return self._stopped(duel, reading.samples, where)
+            is_behind = self._is_pruned("capacity", duel, reading.samples)
         result = self._stopped(duel, reading.samples, where)
+        if is_behind:
+            return result
         if stall := self._stall(challenger, rival):
             found = {
                 "reason": f"{result.reason}, but {stall}",

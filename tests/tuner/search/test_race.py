@@ -167,3 +167,41 @@ async def test_where_time_is_short_a_heat_and_the_gate_make_a_leader():
     assert (result.status, result.score, result.gate.verdict) == ("passed", pytest.approx(1 / 0.7), "passed")
     assert (await race([1.0, 0.7], "failed", in_turns=True, heat_only=True))[0].status == "gate_failed"
     assert (await race([1.0, 0.95], in_turns=True, heat_only=True))[0].status == "stopped_early"
+
+
+def crowded_goal():
+    slo = Slo.parse({"ttft_p90": "1s", "tpot_p90": "50ms"})
+    crowded = {"slo": slo, "expected_load": 50, "unloaded_s": 2}
+    return ThroughputObjective(SETUP, PROTOCOL.model_copy(update=crowded))
+
+
+def gpu_sample(load, tokens_per_s, requests, ttft=0.3, tpot=0.02):
+    return make_sample(load, tokens_per_s, requests, ttft=ttft, tpot=tpot)
+
+
+def test_a_challenger_plays_past_the_edge_also_where_answers_are_long_and_so_few():
+    short, past = gpu_sample(2.4, 3650, 86, ttft=0.8), gpu_sample(3, 3460, 108, ttft=9)
+    assert crowded_goal().edge(Measurement(samples=[short, past], speed=3700, load=2.5)) is past
+
+
+def test_a_queue_is_not_judged_by_the_line_of_a_rival_whose_tokens_are_slow():
+    within, rival = (gpu_sample(9, 2280, 320, ttft=0.3, tpot=0.046), gpu_sample(10, 2490, 350, tpot=0.055))
+    queueing = gpu_sample(10, 2450, 350, ttft=2.4, tpot=0.048)
+    assert crowded_goal().lead(queueing, rival, [within, rival]) == pytest.approx(0.95, abs=0.02)
+
+
+@pytest.mark.parametrize(("later", "status"), [(20_000, "passed"), (15_000, "stopped_early")])
+async def test_a_swamped_challenger_that_got_more_through_finds_its_own_edge(later, status):
+    within, past = gpu_sample(57, 16_400, 2000, ttft=0.8), gpu_sample(81, 16_900, 2900, ttft=9, tpot=0.04)
+    known = replace(outlook(), incumbent=Measurement(samples=[within, past], speed=16_500, load=57))
+    played = [gpu_sample(81, 21_600, 2900, ttft=9, tpot=0.09), gpu_sample(66, later, 2300, ttft=0.95)]
+    result, _ = await race(played, goal=crowded_goal(), known=known)
+    assert (result.status, result.reason.endswith("in capacity")) == (status, True)
+
+
+async def test_capacity_is_compared_with_the_leaders_replays_and_not_with_its_lucky_leads():
+    within, past = gpu_sample(50, 10_000, 1800, ttft=0.95), gpu_sample(55, 11_000, 2000, ttft=1.15)
+    known = replace(outlook(), incumbent=Measurement(samples=[within, past], speed=14_000, load=52))
+    played = [gpu_sample(55, 11_000, 2000, ttft=0.7), gpu_sample(62, 12_400, 2200, ttft=1.0)]
+    result, _ = await race(played, goal=crowded_goal(), known=known)
+    assert (result.status, result.duel.lead) == ("passed", pytest.approx(1.22, abs=0.05))
