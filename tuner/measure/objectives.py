@@ -22,6 +22,7 @@ from profiler.edge import (
 )
 from profiler.replay.fillers import OutOfTextError
 from profiler.sample import MAX_PRESSURE, Sample, at_one_mix, without_void_stretches
+from tuner.measure.promptness import lead_at_one_length
 from tuner.measure.running_engine import RunningEngine
 from tuner.measure.windows import loaded_window, stretches_in
 from tuner.schemas.run_state import Measurement, Protocol, Setup
@@ -404,7 +405,7 @@ class LatencyObjective(Objective):
         return self.read([first], [])
 
     def lead(self, challenger: Sample, rival: Sample, known: Sequence[Sample]) -> float:
-        return promptness(challenger) / promptness(rival)
+        return lead_at_one_length(challenger, rival)
 
     def read(self, samples: list[Sample], known: Sequence[Sequence[Sample]]) -> Measurement:
         sample = samples[-1]
@@ -425,14 +426,6 @@ class LatencyObjective(Objective):
 
     def speed_of(self, samples: list[Sample]) -> float | None:
         return self.read(samples, []).speed
-
-
-def promptness(sample: Sample) -> float:
-    """One over a request's mean time, and far less where requests failed."""
-    times = sample.latencies["e2e"]
-    if not times.values:
-        return 1e-9
-    return (times.count / times.size) ** 4 / statistics.fmean(times.values)
 
 
 OBJECTIVES: dict[ObjectiveName, type[Objective]] = {

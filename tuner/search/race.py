@@ -11,8 +11,9 @@ from profiler.sample import Sample
 from search_space.candidate import Candidate
 from tuner.measure.budget import heat_requests
 from tuner.measure.launcher import EngineLauncher, Measured, SideBySide
-from tuner.measure.objectives import SWAMPED, LatencyObjective, Objective, promptness
+from tuner.measure.objectives import SWAMPED, LatencyObjective, Objective
 from tuner.measure.points import point_of
+from tuner.measure.promptness import promptness
 from tuner.measure.running_engine import RunningEngine
 from tuner.measure.tails import ALL_METRICS, PACE_METRICS, Stall, worst_stall
 from tuner.schemas.report import GateResult, TrialStatus

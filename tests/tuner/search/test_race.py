@@ -205,3 +205,12 @@ async def test_capacity_is_compared_with_the_leaders_replays_and_not_with_its_lu
     played = [gpu_sample(55, 11_000, 2000, ttft=0.7), gpu_sample(62, 12_400, 2200, ttft=1.0)]
     result, _ = await race(played, goal=crowded_goal(), known=known)
     assert (result.status, result.duel.lead) == ("passed", pytest.approx(1.22, abs=0.05))
+
+
+async def test_a_challenger_does_not_lead_because_its_answers_happened_to_be_shorter():
+    def answers_of(tokens):
+        return make_sample(None, 10, ttft=0.2, e2e=0.2 + 0.02 * (tokens - 1), output_tokens=100 * tokens)
+
+    candidate = STOCK.with_knobs({"slots": 8})
+    result, _ = await race([answers_of(50), answers_of(42)], in_turns=True, candidate=candidate)
+    assert (result.status, result.duel.lead) == ("stopped_early", pytest.approx(1))
