@@ -12,7 +12,7 @@ from sqlalchemy.orm import undefer
 from api.dashboard import charts, reports
 from api.dashboard.choices import Choices
 from api.dashboard.form import form_values
-from api.dashboard.rendering import page
+from api.dashboard.rendering import asset, page
 from api.rest import endpoints, workers
 from api.rest.context import Context, Given
 from api.rest.endpoints import GatewayUrl, Named
@@ -33,6 +33,7 @@ from tuner.schemas.spec import TuneSpec
 from tuner.schemas.status import SEVERITIES
 
 _ENDPOINTS_ON_A_PAGE, _LATEST_CHANGES = 25, 8
+_SCRIPTS = ("charts.js", "page.js", "live.js", "actions.js", "form.js")
 
 
 class _Page(APIRoute):
@@ -73,6 +74,12 @@ def overview(context: Given, url: GatewayUrl, paging: Paging) -> Response:
     with context.db.read() as session:
         rows = [(row, track_record(session, row.name), context.days.of(session, row.name)) for row in listed]
     return _page(context, "overview.html", rows=rows, concerns=concerns, following=paging.following)
+
+
+@router.get("/static/dashboard.js")
+def scripts() -> Response:
+    """In one request, since a browser that has just started is slow to open each."""
+    return Response("\n".join(map(asset, _SCRIPTS)), media_type="text/javascript")
 
 
 @router.get("/new")

@@ -1,6 +1,7 @@
 """Templates, and how values are shown in them. Everything is escaped unless a template says otherwise."""
 
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
@@ -32,6 +33,7 @@ def _moment(at: float) -> Markup:
     )
 
 
+@cache
 def asset(name: str) -> Markup:
     return Markup((STATIC / name).read_text("utf-8"))
 

@@ -14,7 +14,7 @@ from tuner.live.slo import slo_in_force
 
 PERIOD_S = 600
 MOST_ROWS = 2000
-_MARK_BYTES = 8
+_MARK_BYTES, _READ_AT_ONCE = 8, 16
 
 
 def summarise(session: Session, endpoint: Endpoint, batch: Batch) -> bool:
@@ -44,19 +44,22 @@ def outcomes_by_deployment(
     session: Session, endpoint: str, since: float, until: float = math.inf, most_rows: float = math.inf
 ) -> defaultdict[str, Outcomes]:
     """Of the requests that arrived between the two times. `most_rows` keeps to the latest periods."""
-    listed = select(Summary.period, Summary.deployment).where(
-        Summary.endpoint == endpoint, Summary.last_at >= since
+    latest_first = (
+        select(Summary.period, Summary.deployment, Summary.outcomes)
+        .where(Summary.endpoint == endpoint, Summary.last_at >= since)
+        .order_by(Summary.period.desc())
+        .execution_options(yield_per=_READ_AT_ONCE)
     )
     parts: dict[str, list[Outcomes]] = defaultdict(list)
     rows, latest = 0, None
-    for period, deployment in sorted(session.execute(listed), reverse=True):
-        if rows >= most_rows and period != latest:
-            break
-        key = {"endpoint": endpoint, "period": period, "deployment": deployment}
-        if period * PERIOD_S < until and (saved := session.scalar(select(Summary.outcomes).filter_by(**key))):
-            outcomes = Outcomes.load(saved)
-            parts[deployment].append(outcomes.where((since <= outcomes["at"]) & (outcomes["at"] < until)))
-            rows, latest = rows + len(outcomes.rows), period
+    with session.execute(latest_first) as summaries:
+        for period, deployment, saved in summaries:
+            if rows >= most_rows and period != latest:
+                break
+            if period * PERIOD_S < until:
+                outcomes = Outcomes.load(saved)
+                parts[deployment].append(outcomes.where((since <= outcomes["at"]) & (outcomes["at"] < until)))
+                rows, latest = rows + len(outcomes.rows), period
     found = {deployment: Outcomes.joined(periods[::-1]) for deployment, periods in parts.items()}
     return defaultdict(lambda: Outcomes.of([]), found)
 
