@@ -2,7 +2,7 @@
 
     drafts.py counts TRAFFIC...   counts drafts offline, and holds the counts against the server's own
     drafts.py timed TRAFFIC...    times the same drafters side by side; it needs a quiet machine
-    drafts.py runs TRAFFIC...     two whole runs, with a corpus and without; it needs a quiet machine too
+    drafts.py run TRAFFIC...      makes a whole run, which may use a corpus; it needs a quiet machine too
 
 Corpora are built from the search's half, from stock's answers to the first turns of its sessions and from
 the recorded ones. Everything is measured on the other half.
@@ -26,6 +26,7 @@ from profiler.replay.workload import Shaping, Workload, shape_workload
 from profiler.traffic.grouping import to_workload
 from profiler.traffic.profile import profile_traffic
 from profiler.traffic.reading import read_traffic
+from profiler.traffic.table import Traffic
 from search_space.candidate import Candidate
 from search_space.drafting.counting import DraftCount, Exchange, Memory, count_drafts
 from search_space.engines import get_engine
@@ -36,7 +37,7 @@ from tuner.drafters import answers
 from tuner.drafters.answers import KnownAnswer
 from tuner.drafters.sessions import Division, Fingerprints, first_questions
 from tuner.measure.launcher import EngineLauncher, SideBySide
-from tuner.measure.objectives import promptness
+from tuner.measure.promptness import promptness
 from tuner.measure.running_engine import RunningEngine
 
 ENGINE = get_engine("llama-server")
@@ -46,13 +47,25 @@ CONTEXT, LONG_S = 2048, 7200.0
 ALONE = {"slots": 1, "flash_attention": "off"}
 
 
+def as_asked(traffic: Traffic, options: argparse.Namespace) -> Workload:
+    """The first turns of each session, with the sampling and the longest answer that were asked for."""
+    workload, settings = shape_workload(to_workload(traffic), Shaping()), {"max_tokens": options.max_tokens}
+    if options.temperature is not None:
+        settings["temperature"] = options.temperature
+    sessions = [s for s in workload.sessions if s.turns[0].body.get("tools") or not options.tools]
+    edited = (
+        replace(s, turns=tuple(replace(turn, body=turn.body | settings) for turn in s.turns[:3]))
+        for s in sessions
+    )
+    return replace(workload, sessions=tuple(edited))
+
+
 class Bench:
     def __init__(self, options: argparse.Namespace, launcher: EngineLauncher, target: Target) -> None:
         self.options, self.launcher, self.target = options, launcher, target
         traffic = read_traffic(options.traffic)
         self.demand = Demand.of(profile_traffic(traffic))
-        workload = shape_workload(to_workload(traffic), Shaping())
-        search, self.held_out = self._as_asked(workload).split(options.seed)
+        search, self.held_out = as_asked(traffic, options).split(options.seed)
         self.division = Division(
             replace(search, sessions=()), self.held_out, search.sessions, frozenset(), Fingerprints()
         )
@@ -61,18 +74,6 @@ class Bench:
         # A count needs no speed, and on a busy machine several threads wait for each other.
         self.threads = {"threads": 1} if options.what == "counts" else {}
         launcher.site = replace(launcher.site, drafter_text=DrafterText(self.corpora.get))
-
-    def _as_asked(self, workload: Workload) -> Workload:
-        """The first turns of each session, with the sampling and the longest answer that were asked for."""
-        settings = {"max_tokens": self.options.max_tokens}
-        if self.options.temperature is not None:
-            settings["temperature"] = self.options.temperature
-        sessions = [s for s in workload.sessions if s.turns[0].body.get("tools") or not self.options.tools]
-        edited = (
-            replace(s, turns=tuple(replace(turn, body=turn.body | settings) for turn in s.turns[:3]))
-            for s in sessions
-        )
-        return replace(workload, sessions=tuple(edited))
 
     async def ask(self, running: RunningEngine, questions: Sequence, streams: int) -> list[KnownAnswer]:
         return await answers.ask(
@@ -179,21 +180,23 @@ class Bench:
         return [{"drafter": name, "knobs": arms[name].knobs, "gain": gain} for name, gain in gains.items()]
 
 
-def whole_runs(options: argparse.Namespace) -> list[dict]:
-    rows = []
-    for name, corpus in (("with a corpus", {}), ("without one", {"corpus": {"exclude": "all"}})):
-        with tempfile.TemporaryDirectory() as folder:
-            space = Path(folder, "space.json")
-            space.write_text(json.dumps({"speculation": {"widen": ["ngram-cache"]}} | corpus))
-            flags = [word for path in options.traffic for word in ("--traffic", path)]
-            flags += ["--space", space, "--objective", "latency", "--context", 2 * CONTEXT]
-            flags += ["--budget", options.budget, "--seed", options.seed, "--json"]
-            with closing(OwnHome(Path(folder), TRIMTAB_CACHE=Settings().cache)) as home:
-                report = home.result(home.start("tune", options.model, *flags))
-                tell(home.stderr)
-        winner = report["winner"] and report["winner"]["knobs"]
-        rows.append({"run": name, "outcome": report["outcome"], "gain": report["gain"], "knobs": winner})
-    return rows
+def whole_run(options: argparse.Namespace) -> dict:
+    """The search may use a corpus. Its trials show what that is worth."""
+    rows = (
+        {"session": session.id} | turn.body
+        for session in as_asked(read_traffic(options.traffic), options).sessions
+        for turn in session.turns
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        traffic, space = Path(folder, "traffic.jsonl"), Path(folder, "space.json")
+        traffic.write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
+        space.write_text(json.dumps({"speculation": {"widen": ["ngram-cache"]}}), encoding="utf-8")
+        flags = ["--traffic", traffic, "--space", space, "--objective", "latency", "--context", 2 * CONTEXT]
+        flags += ["--budget", options.budget, "--seed", options.seed, "--json"]
+        with closing(OwnHome(Path(folder), TRIMTAB_CACHE=Settings().cache)) as home:
+            report = home.result(home.start("tune", options.model, *flags))
+            tell(home.stderr)
+    return {name: report[name] for name in ("outcome", "gain", "flag_changes")}
 
 
 def chart(rows: Sequence[dict], figure: str) -> str:
@@ -207,7 +210,7 @@ def chart(rows: Sequence[dict], figure: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=("counts", "timed", "runs"))
+    parser.add_argument("what", choices=("counts", "timed", "run"))
     parser.add_argument("traffic", type=Path, nargs="+")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--requests", type=int, default=60, help="held out, for each drafter")
@@ -215,11 +218,11 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--temperature", type=float, help="by default as recorded")
     parser.add_argument("--tools", action="store_true", help="only the sessions that offer tools")
-    parser.add_argument("--budget", default="20m", help="of each whole run; it plays the traffic as it is")
+    parser.add_argument("--budget", default="20m", help="of the whole run")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    if options.what == "runs":
-        print(json.dumps(whole_runs(options), indent=2))
+    if options.what == "run":
+        print(json.dumps(whole_run(options), indent=2))
         return
     with real_launcher(CONTEXT, options.model) as (launcher, target):
         bench = Bench(options, launcher, target)

@@ -27,8 +27,8 @@ def candidate(*fixed_flags: str, **knobs: KnobValue) -> Candidate:
     return Candidate(engine="llama-server", knobs=knobs, fixed_flags=fixed_flags)
 
 
-def workload_of(traffic: str | Path, shrink: int = 1) -> Workload:
-    return shape_workload(to_workload(read_traffic([Path(traffic)])), Shaping(shrink=shrink))
+def workload_of(*traffic: str | Path) -> Workload:
+    return shape_workload(to_workload(read_traffic(list(map(Path, traffic)))), Shaping())
 
 
 @contextmanager

@@ -1,0 +1,160 @@
+"""Whether weights that are calibrated on the traffic beat Q8_0 on llama-server, within the fidelity gate.
+
+    calibration.py mixes FOLDER TRAFFIC...   finds which tensors matter, and writes the smallest sound mixes
+    calibration.py timed FOLDER TRAFFIC...   times those beside Q8_0; it needs a quiet machine
+
+The importance matrix and the ranking of tensors come from the search's half of the sessions. The mixes are
+judged and timed on the other half.
+"""
+
+import argparse
+import asyncio
+import json
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from real_engine import candidate, real_launcher, tell, workload_of
+
+from deployer.installs import ensure_llama_quantize
+from deployer.installs.prebuilt import LLAMA_CPP
+from search_space.engines import get_engine
+from search_space.engines.base import Target
+from tuner.drafters import answers
+from tuner.drafters.sessions import first_questions
+from tuner.gates import fidelity
+from tuner.gates.limits import Limits
+from tuner.gates.prompts import gate_prompts
+from tuner.measure.launcher import EngineLauncher, SideBySide
+from tuner.measure.promptness import promptness
+from tuner.measure.running_engine import RunningEngine
+from tuner.schemas.report import GateResult
+from tuner.schemas.spec import TuneSpec
+
+TENSORS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down", "token_embd")
+TYPES = ("q4_0", "q5_0")
+"""K-quants need rows of a multiple of 256, which most of SmolLM2's tensors do not have."""
+LIMITS = Limits.of(TuneSpec(name="any", model="any"))
+CONTEXT, CALIBRATION_REQUESTS, ANSWER_TOKENS, LONG_S = 2048, 100, 64, 3600.0
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, launcher: EngineLauncher, target: Target) -> None:
+        self.options, self.launcher, self.folder = options, launcher, options.folder.resolve()
+        self.search, self.held_out = workload_of(*options.traffic).split(options.seed)
+        self.stock_file = launcher.stock.resolve(launcher.settings, tell).files.weights("F16", tell)
+        self.quantizer = ensure_llama_quantize(launcher.settings, target.build, tell)
+        self.matrix = self.folder / "importance.matrix"
+
+    async def mixes(self) -> None:
+        text, on_search, on_held_out = (
+            await self.launcher.run("Stock", candidate(threads=1), self.search, self._ask_stock)
+        ).value
+        self._calibrate(text)
+        whole_bytes = self._quantize("Q8_0", {}).stat().st_size
+        whole = await self._gate(self.folder / "Q8_0.gguf", on_search, "Q8_0, on the search's half")
+        await self._gate(self.folder / "Q8_0.gguf", on_held_out, "Q8_0")
+        costs = {}
+        for tensor in TENSORS:
+            file = self._quantize("tried", {tensor: TYPES[0]})
+            added_kl = (await self._gate(file, on_search, f"{tensor} alone")).evidence["mean_kl"]
+            costs[tensor] = (added_kl - whole.evidence["mean_kl"]) / (whole_bytes - file.stat().st_size)
+        ranked = sorted(TENSORS, key=costs.__getitem__)
+        for lighter in TYPES:
+            for count in range(1, len(ranked) + 1):
+                file = self._quantize("tried", dict.fromkeys(ranked[:count], lighter))
+                gate = await self._gate(file, on_held_out, f"{lighter} for {', '.join(ranked[:count])}")
+                if gate.verdict != "passed":
+                    break
+                file.replace(self.folder / f"mix-{lighter}.gguf")
+        (self.folder / "tried.gguf").unlink(missing_ok=True)
+
+    async def timed(self) -> None:
+        files = [self.folder / "Q8_0.gguf", *sorted(self.folder.glob("mix-*.gguf"))]
+        arms = {file.stem: candidate("--model", str(file)) for file in files}
+        arms["Q8_0 again"] = arms["Q8_0"]
+
+        async def work(side_by_side: SideBySide) -> None:
+            for streams in (1, 4):
+                played = await side_by_side.each(
+                    lambda _, running, streams=streams: running.play(
+                        lambda planner: planner.burst(streams, self.options.requests, 64, streams)
+                    )
+                )
+                speeds = {name: promptness(s) / promptness(played["Q8_0"]) for name, s in played.items()}
+                print(json.dumps({"streams": streams, "is_void": side_by_side.noisy} | speeds), flush=True)
+
+        await self.launcher.run_together("Timed", arms, self.held_out, work)
+
+    async def _ask_stock(self, stock: RunningEngine) -> tuple[str, list, list]:
+        """Its conversations on the search's half, and its reference answers on each half."""
+        client, texts = stock.client, []
+        questions = list(first_questions(self.search.sessions))[:CALIBRATION_REQUESTS]
+        fields = dict(get_engine("llama-server").token_fields)
+        for known in await answers.ask(
+            client, questions, fields, most_tokens=ANSWER_TOKENS, streams=4, limit_s=LONG_S
+        ):
+            tokens = list(map(ord, known.exchange.prompt + known.exchange.answer))
+            async with client.http.post(f"{client.url}/detokenize", json={"tokens": tokens}) as response:
+                texts.append((await response.json())["content"])
+        on_search, on_held_out = [
+            await fidelity.ask(client, gate_prompts(half, self.options.seed))
+            for half in (self.search, self.held_out)
+        ]
+        return "\n".join(texts), on_search, on_held_out
+
+    def _calibrate(self, text: str) -> None:
+        """Trimtab's own build has no llama-imatrix, so it is conda-forge's."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (file := self.folder / "calibration.txt").write_text(text, encoding="utf-8")
+        program = LLAMA_CPP.ensure(self.launcher.settings.cache, tell) / "bin" / "llama-imatrix"
+        flags = ["--parse-special", "--process-output", "--no-ppl", "--threads", "1"]
+        _run(program, "--model", self.stock_file, "--file", file, "--output", self.matrix, *flags)
+
+    def _quantize(self, name: str, types: dict[str, str]) -> Path:
+        """Q8_0, except for these tensors."""
+        flags, file = ["--imatrix", self.matrix], self.folder / f"{name}.gguf"
+        for tensor, lighter in types.items():
+            is_embedding = tensor == "token_embd"
+            flags += (
+                ["--token-embedding-type", lighter]
+                if is_embedding
+                else ["--tensor-type", f"{tensor}={lighter}"]
+            )
+        _run(self.quantizer, *flags, self.stock_file, file, "Q8_0", "1")
+        return file
+
+    async def _gate(self, file: Path, reference: Sequence, name: str) -> GateResult:
+        tried = candidate("--model", str(file), threads=1)
+        gate = (
+            await self.launcher.run(
+                name, tried, self.held_out, lambda s: fidelity.check(s.client, reference, LIMITS, whole=True)
+            )
+        ).value
+        row = {"weights": name, "mib": round(file.stat().st_size / 2**20), "verdict": gate.verdict}
+        print(json.dumps(row | gate.evidence), flush=True)
+        return gate
+
+
+def _run(*command: object) -> None:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(done.stderr[-2000:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=("mixes", "timed"))
+    parser.add_argument("folder", type=Path, help="for the mixes")
+    parser.add_argument("traffic", type=Path, nargs="+")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--requests", type=int, default=12, help="for each timing")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with real_launcher(CONTEXT, options.model) as (launcher, target):
+        bench = Bench(options, launcher, target)
+        asyncio.run(bench.mixes() if options.what == "mixes" else bench.timed())
+
+
+if __name__ == "__main__":
+    main()
