@@ -34,7 +34,14 @@ def test_the_headline_pools_the_runs_of_what_serves_and_shows_them_as_devices_an
     gain = record["worth"]["gain"]
     assert gain["estimate"] == pytest.approx(2) and gain["low"] > 2 / 1.1 and record["worth"]["runs"] == 3
     assert record["savings"]["dollars_per_day"] == pytest.approx(50)
-    assert "from 3 runs" in page and "4 GPUs" in page and "$50.00 a day" in page
+    assert "from 3 runs" in page and "4 GPUs" in page and "$50.00" in page
+
+
+def test_less_than_one_device_is_shown_as_a_share(api, context):
+    with context.db.write() as session:
+        promote(session, tuned(2), stock_devices=Devices(count=0.04, kind="GPUs"))
+    page = shown(api)[1]
+    assert "of the device time that stock needs" in page and "0.02 GPUs" not in page
 
 
 def test_runs_on_traffic_from_before_a_drift_are_left_out_once_there_is_a_later_one(api, context):

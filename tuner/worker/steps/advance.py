@@ -173,6 +173,8 @@ def _without_finalist(job: JobContext) -> Verdict:
             f"{job.provable_gain:.2f} times or more, and a larger one less."
         )
         return Verdict(outcome="kept", reason=reason)
+    if not tried:
+        return Verdict(outcome="kept", reason="No candidate was tried.")
     return Verdict(
         outcome="kept", reason=f"None of {tried} candidates beat the incumbent and passed the gate."
     )
