@@ -19,9 +19,10 @@ demo: $(INSTALLED)
 fleet: $(INSTALLED)
 	$(BIN)/python -m shipping.local_fleet
 
+# Most long tests wait for scripted engines, so three processes share two cores.
 # The real engine has the cores to itself: its threads spin while they wait for each other.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist load --maxschedchunk 1 --ignore tests/e2e
+	$(BIN)/pytest --numprocesses 3 --dist load --maxschedchunk 1 --ignore tests/e2e
 	$(BIN)/pytest tests/e2e
 
 # Real vLLM and SGLang on the CPU, and the Dynamo mocker: about 10 GB and 65 minutes.
