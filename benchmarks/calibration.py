@@ -10,7 +10,6 @@ judged and timed on the other half.
 import argparse
 import asyncio
 import json
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from real_engine import candidate, real_launcher, tell, workload_of
 
 from deployer.installs import ensure_llama_quantize
 from deployer.installs.prebuilt import LLAMA_CPP
+from deployer.installs.tools import run_tool
 from search_space.engines import get_engine
 from search_space.engines.base import Target
 from tuner.drafters import answers
@@ -78,7 +78,7 @@ class Bench:
             for streams in (1, 4):
                 played = await side_by_side.each(
                     lambda _, running, streams=streams: running.play(
-                        lambda planner: planner.burst(streams, self.options.requests, 64, streams)
+                        lambda planner: planner.burst(streams, self.options.requests, ANSWER_TOKENS, streams)
                     )
                 )
                 speeds = {name: promptness(s) / promptness(played["Q8_0"]) for name, s in played.items()}
@@ -109,7 +109,8 @@ class Bench:
         (file := self.folder / "calibration.txt").write_text(text, encoding="utf-8")
         program = LLAMA_CPP.ensure(self.launcher.settings.cache, tell) / "bin" / "llama-imatrix"
         flags = ["--parse-special", "--process-output", "--no-ppl", "--threads", "1"]
-        _run(program, "--model", self.stock_file, "--file", file, "--output", self.matrix, *flags)
+        command = [program, "--model", self.stock_file, "--file", file, "--output", self.matrix, *flags]
+        run_tool("calibrating", command, log=self.folder / "calibrating.log", report=tell)
 
     def _quantize(self, name: str, types: dict[str, str]) -> Path:
         """Q8_0, except for these tensors."""
@@ -121,7 +122,8 @@ class Bench:
                 if is_embedding
                 else ["--tensor-type", f"{tensor}={lighter}"]
             )
-        _run(self.quantizer, *flags, self.stock_file, file, "Q8_0", "1")
+        command = [self.quantizer, *flags, self.stock_file, file, "Q8_0", "1"]
+        run_tool("quantizing", command, log=self.folder / "quantizing.log", report=tell)
         return file
 
     async def _gate(self, file: Path, reference: Sequence, name: str) -> GateResult:
@@ -134,12 +136,6 @@ class Bench:
         row = {"weights": name, "mib": round(file.stat().st_size / 2**20), "verdict": gate.verdict}
         print(json.dumps(row | gate.evidence), flush=True)
         return gate
-
-
-def _run(*command: object) -> None:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise SystemExit(done.stderr[-2000:])
 
 
 def main() -> None:
