@@ -34,7 +34,8 @@ def test_the_headline_pools_the_runs_of_what_serves_and_shows_them_as_devices_an
     gain = record["worth"]["gain"]
     assert gain["estimate"] == pytest.approx(2) and gain["low"] > 2 / 1.1 and record["worth"]["runs"] == 3
     assert record["savings"]["dollars_per_day"] == pytest.approx(50)
-    assert "from 3 runs" in page and "4 GPUs" in page and "$50.00" in page
+    assert "from 3 runs" in page and "4 GPUs" in page
+    assert '$50.00</dd><dd class="dim">a day' in page
 
 
 def test_less_than_one_device_is_shown_as_a_share(api, context):
