@@ -93,6 +93,14 @@ class ApiClient:
     def endpoint(self, name: str) -> EndpointView:
         return EndpointView.model_validate(self.call("GET", path("endpoints", name)))
 
+    def run_id(self, name_or_id: str) -> str:
+        """An endpoint's name stands for its latest run."""
+        try:
+            latest = self.endpoint(name_or_id).run
+        except BadInputError:
+            return name_or_id
+        return latest.id if latest else name_or_id
+
     def report(self, run_id: str) -> Report:
         return Report.model_validate(self.call("GET", path("runs", run_id, "report")))
 

@@ -62,11 +62,12 @@ def carry_out(
 
 
 def carry_on(
-    run_id: str, budget: str | None, *, serve: bool, as_json: bool, fail_on: Sequence[str] = ()
+    which: str, budget: str | None, *, serve: bool, as_json: bool, fail_on: Sequence[str] = ()
 ) -> None:
     settings, body = Settings(), validated(Resumption, budget=budget)
     failing = outcomes(fail_on)
     with connect(settings) as connection:
+        run_id = connection.client.run_id(which)
         answer = connection.client.call("POST", path("runs", run_id, "resume"), json=body.model_dump())
         submitted = Submitted.model_validate(answer)
         see_through(connection, submitted, settings, serve=serve, as_json=as_json, failing=failing)

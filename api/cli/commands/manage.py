@@ -14,7 +14,6 @@ from api.cli.terminal import JsonFlag, console, print_json, printable, say
 from search_space.common.errors import BadInputError, ServiceError
 
 if TYPE_CHECKING:
-    from api.cli.client import ApiClient
     from api.cli.connection import Connection
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The endpoint.")]
@@ -61,7 +60,7 @@ def show(
     from api.cli.views.report import show_next_step, show_report
 
     with _connection() as connection:
-        report = connection.client.report(_run_id(connection.client, which))
+        report = connection.client.report(connection.client.run_id(which))
         if study:
             study.write_bytes(connection.client.request("GET", path("runs", report.id, "study.db")).content)
             say(f"Saved the study. To open it: {shlex.join(['optuna-dashboard', f'sqlite:///{study}'])}")
@@ -79,7 +78,7 @@ def compare(first: NameOrRun, second: NameOrRun, as_json: JsonFlag = False) -> N
     from tuner.endpoints.run_comparison import RunComparison
 
     with _connection() as connection:
-        one, other = (_run_id(connection.client, which) for which in (first, second))
+        one, other = (connection.client.run_id(which) for which in (first, second))
         found = connection.client.call("GET", path("runs", one, "compare", other))
     if as_json:
         print_json(found)
@@ -92,7 +91,7 @@ def cancel(which: NameOrRun, as_json: JsonFlag = False) -> None:
     from api.cli.client import path
 
     with _connection() as connection:
-        run = connection.client.call("POST", path("runs", _run_id(connection.client, which), "cancel"))
+        run = connection.client.call("POST", path("runs", connection.client.run_id(which), "cancel"))
     _tell(run, f"Run {run['id']} is {run['phase']}.", as_json)
 
 
@@ -195,14 +194,6 @@ def _list(kind: str, name: str | None, as_json: bool) -> None:
         print_json({kind: items})
     else:
         show_list(console(), kind, items)
-
-
-def _run_id(client: "ApiClient", which: str) -> str:
-    try:
-        latest = client.endpoint(which).run
-    except BadInputError:
-        return which
-    return latest.id if latest else which
 
 
 def _deploy(name: str, action: str, body: dict[str, str | None], wait: bool, as_json: bool) -> None:

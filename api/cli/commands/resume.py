@@ -5,12 +5,13 @@ from typing import Annotated
 import typer
 
 from api.cli import options
+from api.cli.commands.manage import NameOrRun
 from api.cli.options import option
 from api.cli.terminal import JsonFlag
 
 
 def resume(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="The id of a run that ended inconclusive.")],
+    which: NameOrRun,
     budget: Annotated[str | None, option("TIME", "Time for measuring; by default that run's.")] = None,
     serve: Annotated[bool, typer.Option("--serve", help="Go on serving afterwards.")] = False,
     fail_on: options.FailOnOutcome = None,
@@ -19,4 +20,4 @@ def resume(
     """Go on with a run's undecided finalist."""
     from api.cli.actions.tune import carry_on
 
-    carry_on(run, budget, serve=serve, fail_on=fail_on or (), as_json=as_json)
+    carry_on(which, budget, serve=serve, fail_on=fail_on or (), as_json=as_json)

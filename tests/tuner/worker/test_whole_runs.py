@@ -184,7 +184,7 @@ def test_one_death_is_retried_and_an_undecided_finalist_is_resumed_with_its_pair
         assert (nightly.confirmation["inherited"], nightly.confirmation["error_rate"]) == (1, 0.001)
         raise LookupError("only a look, which is rolled back")
 
-    second = home.result(process := home.start("resume", first["id"], "--budget", "10m", "--json"))
+    second = home.result(process := home.start("resume", first["endpoint"], "--budget", "10m", "--json"))
     assert process.wait() == 0
     assert (second["outcome"], second["gain"]["pairs"]) == ("promoted", 4)
     assert "--flash-attn off" in second["serving"]
