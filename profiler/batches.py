@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import gammaln
 
-from profiler.replay.workload import ASSUMED_OUTPUT_TOKENS
+from profiler.demand import answer_tokens
 from profiler.traffic.profile import Profile
 from search_space.common.errors import BadInputError
 from search_space.kernels.roofline import BatchStep
@@ -16,12 +16,6 @@ from search_space.kernels.roofline import BatchStep
 def batches(profile: Profile, concurrency: float, step_tokens: int) -> list[BatchStep]:
     """Token counts are rounded to powers of two. Decoding steps come first."""
     return [*_decoding(profile, concurrency), *_prefilling(profile, step_tokens)]
-
-
-def answer_tokens(profile: Profile) -> float:
-    limits = profile.sampling.max_tokens if profile.sampling else None
-    answers = profile.output_tokens or profile.estimated_output_tokens or limits
-    return answers.mean if answers else ASSUMED_OUTPUT_TOKENS
 
 
 def _decoding(profile: Profile, concurrency: float) -> Iterator[BatchStep]:

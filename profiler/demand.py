@@ -15,6 +15,14 @@ LOOKUP_MATCH = 3
 _ASSUMED_PROMPT_TOKENS = 512
 
 
+def answer_tokens(profile: Profile) -> float:
+    """Their mean. Where the traffic does not show it, a guess within the requests' own limits."""
+    if answers := profile.output_tokens or profile.estimated_output_tokens:
+        return answers.mean
+    limits = profile.sampling and profile.sampling.max_tokens
+    return min(ASSUMED_OUTPUT_TOKENS, limits.mean) if limits else ASSUMED_OUTPUT_TOKENS
+
+
 class Copying(BaseModel, frozen=True):
     """How far answers repeat what is already in their context. The defaults are a guess, for chat."""
 
@@ -73,12 +81,11 @@ class Demand(BaseModel, frozen=True):
     @classmethod
     def of(cls, profile: Profile, shrink: int = 1) -> Self:
         prompts = profile.input_tokens or profile.estimated_input_tokens
-        outputs = profile.output_tokens or profile.estimated_output_tokens
         minute = profile.arrivals and profile.arrivals.busiest_minute
         return cls(
             peak_requests_per_s=max(minute.requests_per_s, profile.requests_per_s or 0) if minute else None,
             prompt_tokens=max(1.0, (prompts.mean if prompts else _ASSUMED_PROMPT_TOKENS) / shrink),
-            output_tokens=max(1.0, (outputs.mean if outputs else ASSUMED_OUTPUT_TOKENS) / shrink),
+            output_tokens=max(1.0, answer_tokens(profile) / shrink),
             requests_per_s=profile.requests_per_s,
             hit_curve=tuple(
                 CurvePoint(kv_tokens=point.kv_tokens // shrink, hit_ratio=point.hit_ratio)

@@ -46,8 +46,8 @@ def _waste(sample: Sample) -> tuple[Bottleneck, str] | None:
     computed = max(1, sample.input_tokens - (sample.cached_tokens or 0))
     if (lost := (sample.lost_tokens or 0) / computed) > 0.3 and (sample.prefill_share or 0) > 0.25:
         return "kv_cache", (
-            f"KV eviction limits it: {lost:.0%} of the prompt tokens that it computed had been sent in the "
-            "session's turn before."
+            f"A prefix cache that is too small or off limits it: {lost:.0%} of the prompt tokens that it "
+            "computed had been sent in the session's turn before."
         )
     drafted, accepted = signals.get("drafted", 0), signals.get("accepted", 0)
     if drafted > 0.5 * sample.output_tokens and accepted < 0.3 * drafted:
