@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from deployer.models import PinnedModel
-from deployer.recipe import Models
+from deployer.recipe import Models, Recipe
 from search_space.command import Command
 from search_space.engines.base import Engine, Server
 from search_space.engines.command_line import CommandLine
@@ -42,9 +42,12 @@ def at_revision(engine: Engine, server: Server, model: PinnedModel, *, in_place_
     return replace(server, command=[server.command[0], *line.words[1:]])
 
 
-def cached_paths(words: Sequence[str], models: Models) -> list[str]:
+def cached_paths(words: Sequence[str], recipe: Recipe) -> list[str]:
     """Those that still lead into a worker's cache."""
-    return [found[0] for pin in models.all for word in words for found in re.finditer(_cached(pin), word)]
+    patterns = list(map(_cached, recipe.models.all))
+    if recipe.calibration:
+        patterns.append(_within(recipe.calibration.folder(Path()).name))
+    return [found[0] for pattern in patterns for word in words for found in re.finditer(pattern, word)]
 
 
 def _line(engine: Engine, server: Server) -> CommandLine:
@@ -53,7 +56,10 @@ def _line(engine: Engine, server: Server) -> CommandLine:
 
 def _cached(pin: PinnedModel) -> str:
     """In Trimtab's cache, or in Hugging Face's."""
-    folders = (pin.folder(Path()).name, f"snapshots/{pin.revision}")
+    return _within(pin.folder(Path()).name, f"snapshots/{pin.revision}")
+
+
+def _within(*folders: str) -> str:
     return rf"""/[^"=]*?(?:{"|".join(map(re.escape, folders))})[^"]*"""
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
@@ -9,6 +10,7 @@ from deployer.installs import Installed, get_build
 from deployer.installs.cpu_kernels import ensure_variant
 from deployer.launch import Launch, engine_key, launch_of
 from deployer.models import ModelFiles, PinnedModel, prepare_model
+from deployer.models.calibration import Calibration
 from deployer.models.checkpoint_files import CheckpointFiles, checkpoint_facts, fetch
 from deployer.processes import free_port
 from deployer.retention import mark_used
@@ -20,6 +22,7 @@ from search_space.engines.base import Placement, Target
 from search_space.features import Features
 from search_space.hardware import detect_device
 from search_space.kernels.offer import Kernels
+from search_space.model import FP8_STATIC
 from search_space.overrides import Overrides
 from store.json_columns import JsonColumn
 from store.settings import Settings
@@ -38,6 +41,9 @@ class Models(BaseModel, frozen=True):
     @property
     def all(self) -> list[PinnedModel]:
         return [self.model, *filter(None, [self.draft]), *self.checkpoints, *self.adapters.values()]
+
+    def folders(self, cache: Path) -> list[Path]:
+        return [pin.folder(cache) for pin in self.all]
 
     def offers_all_of(self, earlier: "Models") -> bool:
         """The same model, with the draft and the checkpoints that a configuration of it may use."""
@@ -87,12 +93,20 @@ class Recipe(BaseModel, frozen=True):
     features: Features = Features()
     overrides: Overrides = {}
     kernels: Kernels = Kernels()
+    calibration: Calibration | None = None
 
     def serving(self, candidate: Candidate) -> "Recipe":
-        """Without the kernels that it does not use, so that equal configurations have equal recipes."""
-        return self.model_copy(
-            update={"candidate": candidate, "kernels": self.kernels.used_by(candidate.knobs)}
-        )
+        """Without what it does not use, so that equal configurations have equal recipes."""
+        used = {
+            "kernels": self.kernels.used_by(candidate.knobs),
+            "calibration": self.calibration if candidate.knobs.get("weights") == FP8_STATIC else None,
+        }
+        return self.model_copy(update={"candidate": candidate} | used)
+
+    def folders(self, cache: Path) -> list[Path]:
+        """Those that hold its weights."""
+        calibrated = [self.calibration.folder(cache)] if self.calibration else []
+        return [*self.models.folders(cache), *calibrated]
 
     def resolve(self, settings: Settings, report: Say, gpu_ids: Sequence[str] = ()) -> Resolved:
         """On the GPUs with these ids, or else on all."""
@@ -106,7 +120,14 @@ class Recipe(BaseModel, frozen=True):
             whole = models.draft if models.draft and _is_whole_model(models.draft, settings, report) else None
             draft = prepare_model(whole, settings, build, report, contained=contained) if whole else None
         else:
-            files = CheckpointFiles(models.model, models.checkpoints, cache, report, contained=contained)
+            files = CheckpointFiles(
+                models.model,
+                models.checkpoints,
+                cache,
+                report,
+                contained=contained,
+                calibration=self.calibration,
+            )
             loadable = models.draft if models.draft and not models.draft.stock.is_gguf else None
             draft = CheckpointFiles(loadable, (), cache, report, contained=contained) if loadable else None
         target = Target(
@@ -121,7 +142,7 @@ class Recipe(BaseModel, frozen=True):
             fixed_flags=(*installed.entry.flags, *self.candidate.fixed_flags),
             command=self.command,
         )
-        mark_used(pinned.folder(cache) for pinned in models.all)
+        mark_used(self.folders(cache))
         return Resolved(installed, files, draft, target)
 
     def launch(

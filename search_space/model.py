@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 FULL_PRECISION = ("F16", "BF16", "F32")
 """In order of preference."""
+FP8_STATIC = "FP8-static"
+"""The format whose activation scales are calibrated on the traffic."""
 
 WeightsSource = Literal["checkpoint", "estimate"]
 

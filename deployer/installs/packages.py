@@ -1,7 +1,8 @@
-"""Puts the makers' package of an engine into an environment of its own."""
+"""Puts the makers' package of an engine or a tool into an environment of its own."""
 
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from deployer.installs.cache import ensure_folder, is_complete
@@ -20,20 +21,23 @@ def install_package(engine: CheckpointEngine, version: str, cache: Path, report:
     version = version or engine.pinned_version
     if not re.fullmatch(r"\d[\w.]*", version):
         raise BadInputError(f"{version!r} is no version of {engine.name}, such as {engine.pinned_version}")
-    folder = cache / "environments" / f"{engine.name}-{version}"
+    ensure_environment(engine.name, engine.distribution, version, cache, report, engine.install_options)
+    return _name(engine, version)
+
+
+def ensure_environment(
+    name: str, distribution: str, version: str, cache: Path, report: Say, options: Sequence[str] = ()
+) -> Path:
+    folder = cache / "environments" / f"{name}-{version}"
     log, uv = cache / "logs" / f"{folder.name}.log", [sys.executable, "-P", "-m", "uv"]
 
     def fill() -> None:
         create = [*uv, "venv", "--no-project", "--allow-existing", "--python", sys.executable, str(folder)]
-        run_tool(f"making an environment for {engine.name}", create, log=log, report=report, cwd=folder)
-        install = [*uv, "pip", "install", "--python", str(folder), *engine.install_options]
-        install.append(f"{engine.distribution}=={version}")
-        run_tool(
-            f"installing {engine.name} {version}, several GB", install, log=log, report=report, cwd=folder
-        )
+        run_tool(f"making an environment for {name}", create, log=log, report=report, cwd=folder)
+        install = [*uv, "pip", "install", "--python", str(folder), *options, f"{distribution}=={version}"]
+        run_tool(f"installing {name} {version}, several GB", install, log=log, report=report, cwd=folder)
 
-    ensure_folder(folder, fill, report)
-    return _name(engine, version)
+    return ensure_folder(folder, fill, report)
 
 
 def installed_packages(cache: Path) -> dict[str, Path]:

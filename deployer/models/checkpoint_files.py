@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from deployer.models.calibration import Calibration, ensure_checkpoint, with_static_fp8
 from deployer.models.checkpoint import read_config, read_model_config
 from deployer.models.download import download
 from deployer.models.hub import remember_pin
@@ -10,7 +11,7 @@ from deployer.models.local import require_unchanged
 from deployer.models.pinned import CONFIGS, PinnedModel, Weights
 from search_space.common.errors import BadInputError
 from search_space.common.progress import Say
-from search_space.model import FULL_PRECISION, ModelFacts
+from search_space.model import FP8_STATIC, FULL_PRECISION, ModelFacts
 from search_space.model_config import facts_of
 
 _INDEX = "model.safetensors.index.json"
@@ -28,16 +29,20 @@ class CheckpointFiles:
         report: Say,
         *,
         contained: bool = False,
+        calibration: Calibration | None = None,
     ) -> None:
-        self._cache, self._contained = cache, contained
+        self._cache, self._contained, self._calibration = cache, contained, calibration
         stock = checkpoint_facts(pinned, cache, report)
         described = [(other, checkpoint_facts(other, cache, report)) for other in others]
-        self.facts = with_checkpoints(stock, described)
+        self.facts = with_checkpoints(with_static_fp8(stock) if calibration else stock, described)
         self._by_format = {facts.stock_weights: pin for pin, facts in [(pinned, stock), *described]}
 
     def weights(self, format: str, report: Say) -> Path:
         """A format that the engine makes as it loads comes from the stock weights."""
         pinned = self._by_format.get(format) or self._by_format[self.facts.stock_weights]
+        if format == FP8_STATIC and self._calibration:
+            stock_folder = fetch(pinned, self._cache, report)
+            return ensure_checkpoint(self._calibration, pinned, stock_folder, self._cache, report)
         return fetch(pinned, self._cache, report, contained=self._contained)
 
 

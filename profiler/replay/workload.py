@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -94,6 +94,12 @@ class Workload:
             for logged in {turn.model for turn in self.turns() if turn.model}
             if re.fullmatch(rf"(.*[:+@/])?{re.escape(adapter)}", logged)
         }
+
+    def without(self, session_ids: Collection[str]) -> "Workload":
+        if not session_ids:
+            return self
+        gone = set(session_ids)
+        return replace(self, sessions=tuple(s for s in self.sessions if s.id not in gone))
 
     def split(self, seed: int) -> tuple["Workload", "Workload"]:
         """Two halves by session: one to search on, and one held out to confirm on."""

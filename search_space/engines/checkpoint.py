@@ -18,12 +18,13 @@ from search_space.fit import Fit, working_bytes
 from search_space.hardware import GIB
 from search_space.kernels.offer import OWN_KERNELS, TUNED_TILES, Kernels
 from search_space.knob import Knob, when
-from search_space.model import FULL_PRECISION
+from search_space.model import FP8_STATIC, FULL_PRECISION
 from search_space.model_config import weight_bytes
 from search_space.space import Space
 from search_space.traits import Drafter, Traits
 
 FP8_ON_LOAD, FP8_BLOCKS_ON_LOAD = "FP8-on-load", "FP8-blocks-on-load"
+FP8_FORMATS = ("FP8", FP8_ON_LOAD, FP8_BLOCKS_ON_LOAD, FP8_STATIC)
 QUANTIZATION = "--quantization"
 Choices = dict[str, tuple[KnobValue, ...]]
 NEEDED_KNOBS = {
@@ -73,6 +74,7 @@ class CheckpointEngine(Engine):
     """What `trimtab engines install` takes. None if it cannot install this engine."""
     on_load: ClassVar[Mapping[str, str]] = {}
     """The formats that it makes of 16-bit weights as it loads them, with their `--quantization`."""
+    loads_static_fp8: ClassVar[bool] = False
     data_parallel: ClassVar[str | None] = None
     """The flag for the copies of the model that one server runs."""
     optional_modules: ClassVar[Mapping[str, tuple[KnobValue, ...]]] = {}
@@ -128,6 +130,8 @@ class CheckpointEngine(Engine):
         sizes = {f: size for f, size in model.weight_bytes.items() if f in (model.stock_weights, *supported)}
         if "FP8" in supported and model.stock_weights in ("F16", "BF16"):
             sizes |= dict.fromkeys(self.on_load, weight_bytes(model, "FP8"))
+        if "FP8" in supported and self.loads_static_fp8 and FP8_STATIC in model.weight_bytes:
+            sizes[FP8_STATIC] = model.weight_bytes[FP8_STATIC]  # Of equal sizes the last is the harshest.
         return sizes
 
     def _make_space(self, target: Target) -> Space:
@@ -274,7 +278,7 @@ class CheckpointEngine(Engine):
             int(self.expert_shards(values, max(1.0, _copies(values, target)))) if target.model.experts else 1
         )
         return Traits(
-            weights="FP8" if values["weights"] in self.on_load else values["weights"],
+            weights="FP8" if values["weights"] in FP8_FORMATS else values["weights"],
             weight_bytes=self.formats(target).get(values["weights"]) or 2.0 * target.model.parameters,
             kv_value_bytes=value_bytes,
             sequences=self.batch_limits(values, target)[0] * joined,
@@ -322,7 +326,7 @@ class CheckpointEngine(Engine):
         lighter = [
             f for f in space["weights"].values if sizes.get(str(f), 0) < sizes.get(stock["weights"], 0)
         ]
-        formats: list[Knobs] = [{"weights": format} for format in lighter if format != FP8_BLOCKS_ON_LOAD]
+        formats: list[Knobs] = [{"weights": f} for f in lighter if f not in (FP8_BLOCKS_ON_LOAD, FP8_STATIC)]
         yield from formats
         yield from target.kernels.moves(target.build.name)
         if (half := stock["tensor_parallel"] // 2) >= 1:

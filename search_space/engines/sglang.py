@@ -9,6 +9,7 @@ from search_space.drafting.counting import Lookup, Memory
 from search_space.drafting.sglang import NgramTree
 from search_space.engines.base import Bottleneck, FailureClass, Lock, Server, Signal, Target, grid
 from search_space.engines.checkpoint import (
+    FP8_FORMATS,
     FP8_ON_LOAD,
     QUANTIZATION,
     WEIGHTS,
@@ -107,7 +108,7 @@ KNOBS = (
     Knob("attention", "kernel", "Attention back end", (), "auto", ("--attention-backend",)),
     Knob("moe_kernel", "kernel", "Back end of the experts", (), "auto", ("--moe-runner-backend",)),
     Knob("gemm_kernel", "kernel", "Back end of FP8 linear layers", (), "auto", ("--fp8-gemm-backend",),
-         condition=when("weights", "FP8", FP8_ON_LOAD)),
+         condition=when("weights", *FP8_FORMATS)),
     Knob("graphs", "kernel", "How decoding steps are captured", ("full", "disabled"), "full",
          ("--cuda-graph-backend-decode",)),
     Knob("graph_sequences", "kernel", "Largest batch that is captured", (64, 128, 256, 512, 1024), None,
@@ -182,6 +183,7 @@ class Sglang(CheckpointEngine):
     declared = KNOBS
     grammar = GRAMMAR
     on_load: ClassVar = {FP8_ON_LOAD: "fp8"}
+    loads_static_fp8 = True
     data_parallel = "--dp-size"
     tool_parsers: ClassVar = {
         **{name: (name,) for name in ("llama3", "mistral", "qwen3_coder", "kimi_k2", "kimi_k3", "glm47")},

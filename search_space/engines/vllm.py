@@ -10,6 +10,7 @@ from search_space.drafting.vllm import PromptLookup, SuffixDecoding
 from search_space.engines.base import Bottleneck, FailureClass, Lock, Signal, Target, grid
 from search_space.engines.checkpoint import (
     FP8_BLOCKS_ON_LOAD,
+    FP8_FORMATS,
     FP8_ON_LOAD,
     QUANTIZATION,
     WEIGHTS,
@@ -36,7 +37,7 @@ _BUSY = 32
 
 
 def _compiles_fp8(values: Values) -> bool:
-    return values["weights"] in ("FP8", FP8_ON_LOAD, FP8_BLOCKS_ON_LOAD) and not values["eager"]
+    return values["weights"] in FP8_FORMATS and not values["eager"]
 
 
 def _shares_context(cards: int, tensor_parallel: int, model: ModelFacts) -> bool:
@@ -213,6 +214,7 @@ class Vllm(CheckpointEngine):
     grammar = GRAMMAR
     launch_variables: ClassVar = {"VLLM_NO_USAGE_STATS": "1"}
     on_load: ClassVar = {FP8_ON_LOAD: "fp8", FP8_BLOCKS_ON_LOAD: "fp8_per_block"}
+    loads_static_fp8 = True
     data_parallel = "--data-parallel-size"
     tool_parsers: ClassVar = {name: (name,) for name in get_args(ToolParser)} | {
         "llama3": ("llama3_json",),

@@ -38,7 +38,7 @@ def tile_pack(
         evidence.append(r"Using (configuration|MoE kernel config) from .*kernel-packs.*E=")
         knobs = knobs | {"moe_kernel": "triton"}
     if not all(table.experts for table in tables):
-        files |= _plug_in(hooks, "trimtab_tiles", HERE / "tile_plugin.py", build.engine)
+        files |= plug_in_files(hooks, "trimtab_tiles", HERE / "tile_plugin.py", build.engine)
         variables.append("PYTHONPATH")
         evidence.append(r"Using configuration from .*kernel-packs.* for W8A8 Block FP8")
         knobs = knobs | {"gemm_kernel": "triton"}
@@ -54,7 +54,7 @@ def tile_pack(
 
 def plugin_pack(build: Build, hooks: KernelHooks, winners: Sequence[dict[str, Any]], knobs: Knobs) -> Pack:
     """Each winner has `operation`, `m`, `n`, `k`, its `file` and `name`, and its `config`."""
-    files = _plug_in(hooks, "trimtab_kernels_plugin", HERE / "triton" / "plugin.py", "register")
+    files = plug_in_files(hooks, "trimtab_kernels_plugin", HERE / "triton" / "plugin.py", "register")
     copies = {winner["file"]: f"variants_{number}.py" for number, winner in enumerate(winners)}
     files |= {copy: Path(source).read_text(encoding="utf-8") for source, copy in copies.items()}
     files["winners.json"] = json.dumps([winner | {"file": copies[winner["file"]]} for winner in winners])
@@ -78,7 +78,7 @@ def _path(hooks: KernelHooks, device_name: str, triton: str, table: Table) -> st
     return f"{folder}E={table.experts},N={table.n},device_name={device}{kind}.json"
 
 
-def _plug_in(hooks: KernelHooks, name: str, source: Path, function: str) -> dict[str, str]:
+def plug_in_files(hooks: KernelHooks, name: str, source: Path, function: str) -> dict[str, str]:
     """A folder on PYTHONPATH that holds these counts as an installed package, and nothing is installed."""
     return {
         f"{name}.py": source.read_text(encoding="utf-8"),

@@ -5,7 +5,8 @@ from deployer.exports import Export
 from deployer.hub_names import cached_paths, with_hub_names
 from deployer.manifests.files import read_manifest
 from deployer.models.pinned import PinnedModel, SourceFile, Weights
-from deployer.recipe import Models
+from deployer.recipe import Models, Recipe
+from search_space.candidate import Candidate
 from search_space.engines import get_engine, read_command
 from search_space.engines.base import Server
 
@@ -57,5 +58,6 @@ def test_a_gguf_comes_from_the_hub_unless_it_was_made_here():
     )
     made = models.model.folder(Path("/cache")) / "made-1/Q8_0.gguf"
     reading = exported(str(made))
-    assert cached_paths(reading.words, models) == [str(made)]
+    recipe = Recipe(name="chat", models=models, context=None, candidate=Candidate(engine="llama-server"))
+    assert cached_paths(reading.words, recipe) == [str(made)]
     assert [mount.source for mount in reading.origin.mounts] == [str(made.parent)]

@@ -1,6 +1,7 @@
 """The scripted server behind vLLM's command line, in an environment of its own.
 
 With one sequence at a time it is four times as slow. A model with `mamba_blocks` starts only with that few.
+One that the scripted compressor wrote is twice as fast, and keeps its requests in `asked` in that folder.
 """
 
 import argparse
@@ -54,6 +55,16 @@ def write_model(folder: Path, **changes) -> Path:
     return folder
 
 
+class _SeenInAFile(list):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def append(self, seen) -> None:
+        super().append(seen)
+        with self._path.open("a") as file:
+            file.write(json.dumps(seen.body) + "\n")
+
+
 async def serve() -> None:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--port", type=int)
@@ -67,8 +78,13 @@ async def serve() -> None:
         limit = f"exceeds available Mamba cache blocks ({blocks})"
         sys.exit(f"ValueError: max_num_seqs ({flags.max_num_seqs}) {limit}.")
     flags.pace *= 4 if flags.max_num_seqs == 1 else 1
+    is_calibrated = Path(others[1], "input_scales.json").exists()
+    flags.pace /= 2 if is_calibrated else 1
     print("CPU KV cache size: 12,288 tokens", flush=True)
-    async with scripted(flags.port, flags.host, first_s=0.008 * flags.pace, token_s=0.003 * flags.pace):
+    timing = {"first_s": 0.008 * flags.pace, "token_s": 0.003 * flags.pace}
+    async with scripted(flags.port, flags.host, **timing) as server:
+        if is_calibrated:
+            server.seen = _SeenInAFile(Path(others[1], "asked"))
         await asyncio.Event().wait()
 
 

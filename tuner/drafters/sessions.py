@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -129,20 +129,13 @@ def divide(
     fresh = unknown[:count] if count >= _FEWEST_SPARE else []
     spare = (*fresh, *(session for session in search.sessions if session.id in known and most_spare))
     unplayed = {*known, *(session.id for session in fresh)}
-    trials, held_out = without(search, unplayed), without(held_out, unplayed)
+    trials, held_out = search.without(unplayed), held_out.without(unplayed)
     if not (trials.sessions and held_out.sessions):
         raise BadInputError(
             "the serving corpus holds the answers of nearly all this traffic, so nothing can be measured on "
             "it; give newer traffic"
         )
     return Division(trials, held_out, spare, known, fingerprints)
-
-
-def without(workload: Workload, session_ids: Collection[str]) -> Workload:
-    if not session_ids:
-        return workload
-    gone = set(session_ids)
-    return replace(workload, sessions=tuple(s for s in workload.sessions if s.id not in gone))
 
 
 def first_questions(sessions: Sequence[Session]) -> Iterator[Question]:

@@ -49,7 +49,7 @@ def patch_for(session: Session, row: Deployment) -> Patch:
     commands = [(command.words, command.variables), *((old.command, old.env) for old in earlier)]
     changes = changes_to(engine.name, server.command, server.env, commands)
     written = [word for words in changes.flags.values() for word in words or ()]
-    paths = cached_paths(written, RECIPE.of(row).models)
+    paths = cached_paths(written, RECIPE.of(row))
     if paths and (spec.origin is None or spec.origin.is_contained):
         raise ConflictError(f"it loads {paths[0]}, which only its worker has, and {_OTHER_FORMATS}")
     counts = [

@@ -16,7 +16,7 @@ from tuner.endpoints.allowances import check_baseline
 from tuner.schemas.spec import TuneSpec
 from tuner.search.baseline_command import loading_of
 
-_OF_A_WORKERS_MACHINE = ("adapters", "kernels", "gpus", "gpu_count", "hardware")
+_OF_A_WORKERS_MACHINE = ("adapters", "kernels", "calibrate", "gpus", "gpu_count", "hardware")
 
 
 def settled(spec: TuneSpec, settings: Settings) -> TuneSpec:

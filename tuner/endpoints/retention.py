@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import ColumnElement, delete, func, select
 from sqlalchemy.orm import Session
 
 from deployer.deployments import CONFIGURATION
 from deployer.drafter_text import abandoned_corpus_files, uses_by
 from deployer.history import action_of
-from deployer.recipe import RECIPE, Models
+from deployer.recipe import RECIPE, Models, Recipe
 from deployer.retention import DAY_S, Removal, mark_used, remove, remove_logs, remove_models
 from deployer.states import RUNNING, State
 from store.blobs import delete_unused
@@ -35,7 +35,7 @@ from store.tables import (
 )
 from tuner.endpoints.rollout import current_deployment, rollback_target, served
 from tuner.endpoints.winners import waiting_winner
-from tuner.schemas.run_state import PINNED_MODELS, RUN_SPEC
+from tuner.schemas.run_state import PINNED_MODELS, RUN_SPEC, SETUP
 from tuner.schemas.stored import carrying_on
 
 
@@ -112,24 +112,31 @@ def _lasting_uses(session: Session) -> Iterator[int]:
 def _folders_in_use(db: Database, settings: Settings) -> set[Path]:
     with db.read() as session:
         running = session.scalars(select(Deployment).where(Deployment.state.in_(RUNNING)))
-        pinned = [RECIPE.readable(row).models for row in running]
-        pinned += map(PINNED_MODELS.of, session.scalars(select(Run).where(Run.phase.not_in(ENDED))))
+        needed: list[Recipe | Models] = [RECIPE.readable(row) for row in running]
+        needed += _of_runs(session, Run.phase.not_in(ENDED))
         for endpoint in session.scalars(select(Endpoint.name)).all():
-            pinned += _still_needed(session, endpoint)
-    return {pin.folder(settings.cache) for models in pinned for pin in models.all}
+            needed += _still_needed(session, endpoint)
+    return {folder for weights in needed for folder in weights.folders(settings.cache)}
 
 
-def _still_needed(session: Session, endpoint: str) -> Iterator[Models]:
+def _of_runs(session: Session, *conditions: ColumnElement[bool]) -> Iterator[Recipe | Models]:
+    """A run that is prepared may have made weights of its own."""
+    for run in session.scalars(select(Run).where(*conditions)).all():
+        yield PINNED_MODELS.of(run)
+        if setup := SETUP.get(run):
+            yield setup.stock
+
+
+def _still_needed(session: Session, endpoint: str) -> Iterator[Recipe | Models]:
     """The models of what the user may be running, may yet promote, or may go back to."""
     changes = served(session, endpoint)
     for row in (current_deployment(session, endpoint), rollback_target(session, endpoint)):
         if row:
-            yield RECIPE.readable(row).models
+            yield RECIPE.readable(row)
     adopted_at = max((row.created_at for row in changes if action_of(row) == "adopted"), default=0.0)
-    exported = select(Run).where(Run.endpoint == endpoint, Run.exported_at >= adopted_at)
-    yield from map(PINNED_MODELS.of, session.scalars(exported))
+    yield from _of_runs(session, Run.endpoint == endpoint, Run.exported_at >= adopted_at)
     if winner := waiting_winner(session, endpoint):
-        yield winner.models
+        yield from _of_runs(session, Run.id == winner.row.id)
 
 
 def _stale_logs(session: Session, settings: Settings) -> Iterator[Path]:

@@ -19,7 +19,7 @@ from search_space.kernels.isolated import Document
 from search_space.kernels.offer import OWN_KERNELS, KernelHooks, Kernels, Pack
 from search_space.kernels.packs import HERE, Config, Table, plugin_pack, tile_pack
 from search_space.kernels.shapes import LOGITS
-from search_space.model import FULL_PRECISION
+from search_space.model import FP8_STATIC, FULL_PRECISION
 from store.settings import Settings
 from tuner.kernels.bench import Bench
 from tuner.kernels.listing import Listing, Load
@@ -158,7 +158,7 @@ class CardTuner:
 
     @property
     def _fp8(self) -> str | None:
-        if self.listing.weights not in ("FP8", FP8_ON_LOAD):
+        if self.listing.weights not in ("FP8", FP8_ON_LOAD, FP8_STATIC):
             return None
         return "block" if self.target.model.fp8_blocks else "whole"
 

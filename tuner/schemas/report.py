@@ -17,7 +17,9 @@ from tuner.schemas.spec import ObjectiveName, SamplerName
 Outcome = Literal["promoted", "recommended", "kept", "inconclusive", "slo_unmet"]
 Cause = Literal["request", "schedule", "drift", "engine", "revision", "hardware"]
 GateVerdict = Literal["passed", "failed", "inconclusive", "not_applicable"]
-Origin = Literal["idea", "build", "defaults", "first_guess", "counted", "rematch", "ablation", SamplerName]
+Origin = Literal[
+    "idea", "build", "defaults", "first_guess", "counted", "calibrated", "rematch", "ablation", SamplerName
+]
 TrialStatus = Literal["running", "passed", "stopped_early", "slo_unmet", "gate_failed", "crashed", "unfit"]
 SpeedAnswer = Literal["no_slower", "slower", "undecided"]
 AnswersAnswer = Literal["same", "different", "undecided"]

@@ -77,6 +77,8 @@ class Setup(StoredModel):
     """The user's own, which are the first trials."""
     repairs: tuple[Repair, ...] = ()
     """What stock needed in order to start."""
+    calibrated_on: tuple[str, ...] = ()
+    """The ids of the sessions that this run's static FP8 has seen. No replay and no gate uses them."""
     pod: ClonedPod | None = None
     """None where engines run on the workers' machines."""
     turns_per_task: float

@@ -91,6 +91,8 @@ class TuneSpec(ServingSpec):
     """Your own ideas, each as flags to put on top of the incumbent. They are the first trials."""
     kernels: bool = False
     """Tune the kernels first, outside the budget. Else a run tries those tuned before on its worker."""
+    calibrate: bool = False
+    """Also try static FP8 on vLLM and SGLang. It is calibrated on the traffic first, outside the budget."""
     checkpoints: tuple[ModelName, ...] = Field(default=(), max_length=10)
     """The model in other formats, such as FP8 or AWQ."""
     tool_parser: ToolParser | None = None

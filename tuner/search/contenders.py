@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from deployer.installs import installed_names
 from deployer.models import ModelFiles, same_tokenizer
+from deployer.models.calibration import Calibration, with_static_fp8
 from deployer.recipe import Models, Recipe, Resolved
 from search_space.candidate import Candidate
 from search_space.common.errors import BadInputError, SetupError
@@ -62,6 +63,16 @@ class Contenders:
                 update={"context": target.context, "candidate": engine.stock(target)}
             )
         self.targets.append(target)
+
+    def offer(self, calibration: Calibration) -> None:
+        """Adds the weights that have these scales to those that the builds may choose from."""
+        self.recipe = self.recipe.model_copy(update={"calibration": calibration})
+        self.targets = [
+            target
+            if get_engine(target.build.engine).loads_gguf
+            else target.model_copy(update={"model": with_static_fp8(target.model)})
+            for target in self.targets
+        ]
 
     def _admitted(self, recipe: Recipe) -> Target:
         found = recipe.resolve(

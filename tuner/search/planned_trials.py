@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from search_space.model import FP8_STATIC
 from tuner.schemas.run_state import Aim
 from tuner.search.encoded_space import EncodedCandidate
 from tuner.search.expected_improvement import LEAST_PROMISE, first_guess, unlearnt_acquisition
@@ -66,6 +67,16 @@ def counted_drafter(state: SearchState) -> Iterator[PlannedTrial]:
         spot = leader.region.spot(leader.candidate.knobs | move)
         if state.is_open(spot):
             yield spot, Aim(origin="counted")
+
+
+def calibrated_weights(state: SearchState) -> Iterator[PlannedTrial]:
+    """The leader with static FP8, once. The prediction cannot tell it from FP8 that is made on load."""
+    leader = state.spot(state.leader)
+    was_tried = any(spot.candidate.knobs.get("weights") == FP8_STATIC for spot in state.tried)
+    if FP8_STATIC in leader.region.choices.get("weights", ()) and not was_tried:
+        spot = leader.region.spot(leader.candidate.knobs | {"weights": FP8_STATIC})
+        if state.is_open(spot):
+            yield spot, Aim(origin="calibrated")
 
 
 def ablations(state: SearchState) -> list[PlannedTrial]:

@@ -20,6 +20,7 @@ from tuner.search.parameters import Parameters
 from tuner.search.planned_trials import (
     PlannedTrial,
     ablations,
+    calibrated_weights,
     counted_drafter,
     first_guesses,
     opening_trials,
@@ -111,7 +112,7 @@ class Search:
         # After a warm start the surrogate knows better than the first guesses.
         if not (is_ours and self.state.outlook.has_warm_start):
             queued = chain(queued, first_guesses(self.state, one_by_one=not is_ours))
-        planned = next(chain(queued, counted_drafter(self.state)), None)
+        planned = next(chain(queued, counted_drafter(self.state), calibrated_weights(self.state)), None)
         return self._enqueue(planned) if planned else self._sample()
 
     def _enqueue(self, planned: PlannedTrial) -> TrialRecord:

@@ -47,7 +47,8 @@ class Examiner:
             cases = CASES.validate_json(read_blob(session, spec.evaluation)) if spec.evaluation else []
         stock = self.setup.stock.candidate
         kv_tokens = get_engine(stock.engine).fit(stock, self.setup.target).kv_tokens
-        return Exam.of(self.workload, cases, self._demands(kv_tokens), spec.seed)
+        unseen = self.workload.without(self.setup.calibrated_on)
+        return Exam.of(unseen, cases, self._demands(kv_tokens), spec.seed)
 
     def estimate_s(
         self, unloaded: Sample, fates: Mapping[str, Fate], reasoning_tokens: float = 0.0

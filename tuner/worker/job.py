@@ -24,7 +24,6 @@ from store.jobs import Lease, LeaseLost, enqueue
 from store.settings import Settings
 from store.states import ENDED, JobKind
 from store.tables import Run
-from tuner.drafters.sessions import without
 from tuner.endpoints.run_events import add_event
 from tuner.endpoints.workloads import load_workload
 from tuner.fleet.matching import group_count, online_capabilities
@@ -189,10 +188,10 @@ class JobContext:
         return Search(outlook, self.state.trials, self.seed, self.spec.sampler)
 
     def workloads(self) -> tuple[Workload, Workload]:
-        """The sessions to search on, and those held out. Neither has one that a drafter has learnt."""
+        """The sessions to search on, and those held out. Neither has one that a candidate has learnt from."""
         search, held_out = load_workload(self.lease.db, self.spec, self.setup.target.context).split(self.seed)
-        set_aside = self.baseline.drafting.set_aside
-        return without(search, set_aside), without(held_out, set_aside)
+        set_aside = (*self.baseline.drafting.set_aside, *self.setup.calibrated_on)
+        return search.without(set_aside), held_out.without(set_aside)
 
     def reference(self) -> list[GreedyAnswer]:
         if self._reference is None:

@@ -88,6 +88,10 @@ def tune(
     kernels: Annotated[
         bool | None, typer.Option(help="Tune the kernels first, outside the budget; off by default.")
     ] = None,
+    calibrate: Annotated[
+        bool | None,
+        typer.Option(help="Also try FP8 weights that are calibrated on the traffic; off by default."),
+    ] = None,
     checkpoints: options.Checkpoints = None,
     draft_model: options.DraftModel = None,
     adapters: Annotated[
@@ -162,6 +166,7 @@ def tune(
         engine=engine and ",".join(engine),
         space=space and read_space(space),
         kernels=kernels,
+        calibrate=calibrate,
         checkpoints=checkpoints,
         adapters=named_adapters(adapters or []),
         tool_parser=tool_parser,

@@ -126,7 +126,8 @@ class _Measuring:
     def __init__(self, job: JobContext, setup: Setup, launcher: EngineLauncher, slo: Slo | None) -> None:
         self._job, self._setup, self._launcher, self._slo = job, setup, launcher, slo
         self._whole_workload = load_workload(job.lease.db, job.spec, setup.target.context)
-        halves = self._whole_workload.split(job.seed)
+        search, held_out = self._whole_workload.split(job.seed)
+        halves = search.without(setup.calibrated_on), held_out.without(setup.calibrated_on)
         self._workload, self._drafting = halves[0], DraftingWork(job, setup, launcher, halves)
         self._profile = profile_of(job.lease.db, job.spec)
         self._is_stock = setup.incumbent == setup.stock.candidate

@@ -43,6 +43,7 @@ from tuner.search.contenders import Contenders, builds_to_try
 from tuner.search.ideas import with_ideas
 from tuner.worker.job import JobContext
 from tuner.worker.steps import upgrade
+from tuner.worker.steps.prepare_calibration import calibration_for
 from tuner.worker.steps.prepare_gpus import gpu_notes, group_chooser, price_of, request_for
 from tuner.worker.steps.prepare_pods import pod_contenders, pod_notes
 from tuner.worker.steps.prepare_stock import (
@@ -93,11 +94,15 @@ async def make_setup(
     job: JobContext, repairs: Sequence[Repair] = (), *, may_tune_kernels: bool = True
 ) -> Setup:
     found, pod = await pod_contenders(job) if job.spec.pods else (_contenders(job, repairs), None)
-    stock, target = found.recipe, found.targets[0]
     hardware = f"pods with {pod.hardware}" if pod else hardware_name(job.settings)
-    workload = load_workload(job.lease.db, job.spec, target.context)
+    workload = load_workload(job.lease.db, job.spec, found.targets[0].context)
     with job.lease.db.read() as session:
         serving = current_deployment(session, job.spec.name)
+    calibrated = await calibration_for(job, found, workload, RECIPE.readable(serving) if serving else None)
+    if calibrated.calibration:
+        found.offer(calibrated.calibration)
+    stock, target = found.recipe, found.targets[0]
+    with job.lease.db.read() as session:
         live = _live_candidate(job, session, serving, found, hardware) if serving else None
         barred = _rolled_back(session, stock, found.targets)
     incumbent = live or stock.candidate
@@ -120,6 +125,7 @@ async def make_setup(
         held=tuple({knob.name: None for knob in knobs if knob.kind in unshown}),
         barred=barred,
         repairs=tuple(repairs),
+        calibrated_on=calibrated.sessions,
         turns_per_task=workload.turns_per_session,
         price_per_hour=price_of(job, target.device),
         notes=(
@@ -127,6 +133,7 @@ async def make_setup(
             *(() if pod else gpu_notes(job, found.targets)),
             *command_notes(job.spec, stock, target),
             *kernel_notes,
+            *calibrated.notes,
             *_traffic_notes(job, workload),
             *(_UNSHOWN[kind] for kind in unshown),
         ),
