@@ -145,6 +145,12 @@ class Recipe(BaseModel, frozen=True):
         mark_used(self.folders(cache))
         return Resolved(installed, files, draft, target)
 
+    def weights(self, settings: Settings, report: Say) -> Path:
+        """The file or folder that its candidate loads."""
+        found = self.resolve(settings, report)
+        values = get_engine(self.candidate.engine).space(found.target).complete(self.candidate.knobs)
+        return found.files.weights(str(values["weights"]), report)
+
     def launch(
         self,
         settings: Settings,

@@ -42,6 +42,9 @@ class Bench:
         setup = Setup.model_construct(targets=(world.target,), stock=stock, incumbent=self.incumbent, held=())
         self.goal = OBJECTIVES[world.objective](setup, world.protocol)
 
+    def forget_weights(self, candidates: object) -> None:
+        pass
+
     async def can_take_turns(self, candidates: object) -> bool:
         return self.world.in_turns
 

@@ -11,7 +11,10 @@ class SideBySideLauncher:
     workload = SimpleNamespace(has_recorded_text=False)
 
     def __init__(self):
-        self.launched = []
+        self.launched, self.forgotten = [], 0
+
+    def forget_weights(self, _):
+        self.forgotten += 1
 
     async def can_take_turns(self, _):
         return self.in_turns

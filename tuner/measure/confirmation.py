@@ -73,6 +73,7 @@ class Contest:
         is_first = not earlier or (is_crowded and not ever_met(earlier, self.goal.protocol.slo))
         opens = is_first and "finalist" in arms and loads["finalist"] != opening_load
         in_turns, afterwards_s = await self.launcher.can_take_turns(list(arms.values())), 0.0
+        self.launcher.forget_weights(list(arms.values()))
 
         async def play(arm: Arm, running: RunningEngine) -> _Played:
             opening = None

@@ -53,6 +53,9 @@ class EngineLauncher:
     async def can_take_turns(self, candidates: Sequence[Candidate]) -> bool:
         return await self.site.can_take_turns(candidates, self.say)
 
+    def forget_weights(self, candidates: Sequence[Candidate]) -> None:
+        self.site.forget_weights(candidates, self.say)
+
     async def run(
         self,
         label: str,

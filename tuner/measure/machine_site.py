@@ -13,11 +13,13 @@ from filelock import Timeout
 
 from deployer.drafter_text import NO_TEXT, DrafterText
 from deployer.launch import Launch
+from deployer.models.page_cache import drop_from_page_cache
 from deployer.processes import GuardedProcess, device_lock, free_port
 from deployer.recipe import Recipe
 from profiler.meters import GpuWatch
 from search_space.candidate import Candidate
 from search_space.common.progress import Say
+from search_space.engines import get_engine
 from search_space.engines.base import Server
 from search_space.gpus import gpus_by_id
 from search_space.hardware import Device
@@ -83,6 +85,19 @@ class MachineSite(Site):
         if self.device.accelerator != "cpu" or not await self.may_share(candidates):
             return False
         return not any(self._launch(c, SHOWN_PORT, say, to_show=True).contained for c in candidates)
+
+    def forget_weights(self, candidates: Sequence[Candidate], say: Say) -> None:
+        """A CPU computes from the page cache, where one copy of a file can be a tenth faster than another.
+
+        That luck would be the same in every pair, and pass for a gain. Drawn anew, it is a launch's noise.
+        """
+        if self.device.accelerator != "cpu":
+            return
+        mapping = [candidate for candidate in candidates if get_engine(candidate.engine).loads_gguf]
+        files = {self.stock.serving(candidate).weights(self.settings, say) for candidate in mapping}
+        if len(files) > 1 or len(mapping) < len(candidates):
+            for file in files:
+                drop_from_page_cache(file)
 
     @contextlib.asynccontextmanager
     async def started(self, candidate: Candidate, log: Path, say: Say) -> AsyncIterator[StartedEngine]:

@@ -86,6 +86,10 @@ class Site(ABC):
     async def can_take_turns(self, candidates: Sequence[Candidate], say: Say) -> bool:
         """Whether they may run side by side, with all but one frozen."""
 
+    def forget_weights(self, candidates: Sequence[Candidate], say: Say) -> None:
+        """Has the next launches read their weights anew, where an earlier reading could favour one."""
+        return
+
     @abstractmethod
     def started(
         self, candidate: Candidate, log: Path, say: Say

@@ -28,6 +28,7 @@ async def loads_of_two_pairs(lead):
     rounds = []
     for _ in range(2):
         rounds.append(await contest.play_round(rounds, 10))
+    assert contest.launcher.forgotten == len(rounds)
     return [[played.readings[arm].samples[0].asked_load for arm in searched] for played in rounds]
 
 
