@@ -25,7 +25,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 3 --dist load --maxschedchunk 1 --ignore tests/e2e
 	$(BIN)/pytest tests/e2e
 
-# Real vLLM and SGLang on the CPU, and the Dynamo mocker: about 10 GB and 65 minutes.
+# Real vLLM and SGLang on the CPU, and the Dynamo mocker: about 10 GB and 85 minutes.
 test-engines: $(INSTALLED)
 	$(BIN)/pytest -m heavy -rP
 
